@@ -1,0 +1,102 @@
+"""The command line's grammar."""
+
+import argparse
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from transformer.config import find_setting
+from transformer.errors import UserError
+
+_OVERRIDES = "Any setting in docs/settings.md can be overridden, as in --config.train.steps=2000"
+_RUN_OVERRIDES = "It also takes --config.decode.* and --config.model.dtype, as in --config.decode.beam_size=1"
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("transformer", description="The Transformer of 'Attention Is All You Need'.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, needs: str) -> argparse.ArgumentParser:
+        epilog = _OVERRIDES if needs == "config" else _RUN_OVERRIDES
+        sub = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog, allow_abbrev=False)
+        if needs == "config":
+            sub.add_argument("--config", required=True, help="a config file, or a packaged one's name, such as demo")
+        else:
+            sub.add_argument("--workdir", required=needs == "run", help="a run folder")
+        return sub
+
+    train = command("train", "Prepare the data, train, average and score. Launched again, it resumes.", "config")
+    train.add_argument("--workdir", required=True, help="the run folder, local or on gs://")
+    train.add_argument("--allow_changes", action="store_true", help="resume although the recipe has changed")
+    train.add_argument("--prepare_here", action="store_true", help="on several hosts, prepare missing data anyway")
+    train.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    train.add_argument("--processes", type=int, help="how many processes train together")
+    train.add_argument("--process_id", type=int, help="which of them this is, from 0")
+
+    evaluate = command("eval", "Score a run, or a file of translations.", "run or files")
+    evaluate.add_argument("--test", metavar="CORPUS", help="default: the run's test set")
+    evaluate.add_argument("--hypothesis", metavar="FILE", help="translations to score, one a line")
+    evaluate.add_argument("--reference", metavar="FILE", help="their references")
+    evaluate.add_argument("--language", help="their language, such as de")
+    evaluate.add_argument("--baseline", metavar="FILE_OR_RUN", help="test the difference from these translations")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    translate = command("translate", "Translate text, one line for each line.", "run")
+    translate.add_argument("--input", metavar="FILE", help="default: standard input")
+    translate.add_argument("--output", metavar="FILE", help="default: standard output")
+    translate.add_argument("--n_best", type=int, help="print this many, each as: line number, score, text")
+
+    score = command("score", "Print each pair's log-probability and subword count.", "run")
+    score.add_argument("--test", metavar="CORPUS", help="default: the run's test set")
+
+    export = command("export", "Write a run's model for another runtime.", "run")
+    export.add_argument("--format", required=True, choices=["ctranslate2"])
+    export.add_argument("--output", required=True, metavar="DIR")
+
+    command("prepare", "Prepare the data only, on any cheap machine.", "config")
+
+    plan = command("plan", "Say what a run will cost and whether it fits, with no data and no accelerator.", "config")
+    plan.add_argument("--topology", help="compile the step for this TPU slice, such as v5e:4x4")
+    plan.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags, with the `--config.*` ones typed and gathered in `overrides`."""
+    plain, overrides, rest = [], {}, list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument.lstrip("-").startswith("config.") and not argument.startswith("--") and "=" in argument:
+            raise UserError(f"{argument} lacks its two dashes. Write --{argument.lstrip('-')}")
+        if not argument.startswith("--config."):
+            plain.append(argument)
+            continue
+        name, equals, text = argument.removeprefix("--config.").partition("=")
+        kind = find_setting(name).type
+        if not equals and rest and not rest[0].startswith("--"):
+            text = rest.pop(0)
+        elif not equals and kind is not bool:
+            raise UserError(f"{argument} needs a value. Write {argument}=VALUE")
+        overrides[name] = _value(text if equals or text else "true", kind)
+    flags = _parser().parse_args(plain)
+    flags.overrides = overrides
+    return flags
+
+
+def _value(text: str, kind: Any) -> Any:
+    """Text that is not of its setting's kind is left as it is, for the config's own check to refuse."""
+    if typing.get_origin(kind) is tuple:
+        items = (item.strip(" '\"") for item in text.strip("()[]").split(","))
+        return tuple(_value(item, typing.get_args(kind)[0]) for item in items if item)
+    if kind is bool:
+        return _BOOLEANS.get(text.lower(), text)
+    try:
+        return int(float(text)) if kind is int and float(text).is_integer() else (float if kind is int else kind)(text)
+    except ValueError:
+        return text

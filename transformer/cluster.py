@@ -1,0 +1,67 @@
+"""Joins the processes of one run: by explicit flags, on Slurm, or on a TPU pod."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax._src import clusters
+
+from transformer.errors import UserError
+
+HEARTBEAT_SECONDS = 60  # How long the others outlive a host that has vanished.
+
+
+def join_cluster(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Does nothing in a lone process."""
+    arguments = cluster_arguments(coordinator, processes, process_id, os.environ)
+    if arguments is not None:
+        # JAX's service would swallow SIGTERM, which the training loop handles itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+
+
+def cluster_arguments(
+    coordinator: str | None, processes: int | None, process_id: int | None, environment: Mapping[str, str]
+) -> dict[str, Any] | None:
+    if (coordinator, processes, process_id) != (None, None, None):
+        return _from_flags(coordinator, processes, process_id)
+    # Only srun sets this. A batch script has SLURM_NTASKS too, yet is one process.
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus(environment)}
+    # These ask the metadata server only on a machine that has TPU chips.
+    for pod in (clusters.GkeTpuCluster, clusters.GceTpuCluster):
+        if pod.is_env_present():
+            return {"cluster_detection_method": pod.name} if pod.get_process_count() > 1 else None
+    return None
+
+
+def _from_flags(coordinator: str | None, processes: int | None, process_id: int | None) -> dict[str, Any] | None:
+    if coordinator is None or processes is None or process_id is None:
+        raise UserError("--coordinator, --processes and --process_id go together. Give all three, or none.")
+    if not re.fullmatch(r".+:\d+", coordinator):
+        raise UserError(f"--coordinator={coordinator} has no port. Write it as HOST:PORT.")
+    if not 0 <= process_id < processes:
+        raise UserError(f"--process_id={process_id} must be at least 0 and below --processes={processes}.")
+    if processes == 1:
+        return None
+    is_loopback = coordinator.startswith(("127.", "localhost:", "[::1]"))
+    return {
+        "coordinator_address": coordinator,
+        "coordinator_bind_address": coordinator if is_loopback else None,
+        "num_processes": processes,
+        "process_id": process_id,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _slurm_gpus(environment: Mapping[str, str]) -> list[int]:
+    """This task's share of the GPUs that it sees. JAX would give it one, even as its node's only task."""
+    visible = len([name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])  # As in 4(x2),3
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))][int(environment["SLURM_NODEID"])]
+    rank = int(environment["SLURM_LOCALID"])
+    if tasks == 1 or "SLURM_GPUS_PER_TASK" in environment or 0 < visible < tasks:
+        return list(range(visible))  # All that it sees are its own. An empty list sets no limit.
+    return list(range(rank, visible, tasks)) or [rank]

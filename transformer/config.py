@@ -1,0 +1,259 @@
+"""Every setting, with its default, its meaning and its range.
+
+Config files and the command line edit a `ConfigDict`. `Config.from_dict` checks it and freezes it
+for the rest of the package. Stored runs take a missing setting from here, so a default never changes.
+"""
+
+import dataclasses
+import difflib
+import math
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from transformer.errors import UserError
+
+if typing.TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+
+def setting(default: Any, meaning: str, **rules: Any) -> Any:
+    """A field. The rules are `least`, `above`, `below`, `choices`, and `free`: a resume may change it."""
+    return field(default=default, metadata={"meaning": meaning, **rules})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source_language: str = setting("en", "Language to translate from: a file suffix or a column name.")
+    target_language: str = setting("de", "Language to translate into. It also picks BLEU's tokenizer.")
+    dir: str = setting("", "Folder for relative corpus names, or TFDS's data folder.", free=True)
+    train: str = setting("train", "Training corpus.", free=True)
+    dev: str = setting("", "Corpus scored during training. Empty: none.", free=True)
+    test: str = setting("", "Corpus scored once, after training. Empty: none.", free=True)
+    cache_dir: str = setting("", "Folder for prepared data. Empty: the user's cache folder.", free=True)
+    download_url: str = setting("", "Where the files in `downloads` come from.", free=True)
+    downloads: tuple[str, ...] = setting((), "Files fetched when missing, each `NAME:SHA256`.", free=True)
+    vocab_size: int = setting(37_000, "Subwords, shared by both languages.", least=262)
+    vocab_sample: int = setting(1_000_000, "Pairs sampled to train the vocabulary.", least=1)
+    max_length: int = setting(
+        256, "Training drops a pair with more subwords on a side, the end token included.", least=2, below=4097
+    )
+    max_words: int = setting(0, "Training drops a pair with more words on a side. 0: no limit.", least=0)
+    max_ratio: float = setting(0.0, "Training drops a pair whose word counts differ more. 0: no limit.", least=0)
+    expected_pairs: int = setting(0, "Warn if the pairs kept are not within 10% of this. 0: never.", least=0)
+    row_length: int = setting(
+        0, "Tokens in a packed row; longer pairs get longer rows. 0: chosen from the data.", least=0, below=4097
+    )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    encoder_layers: int = setting(6, "N of the encoder.", least=1)
+    decoder_layers: int = setting(6, "N of the decoder.", least=1)
+    d_model: int = setting(512, "Width of the embeddings and the residual stream.", least=2)
+    d_ff: int = setting(2048, "Width of the feed-forward layer.", least=1)
+    heads: int = setting(8, "Attention heads.", least=1)
+    d_k: int = setting(0, "Width of a head's queries and keys. 0: `d_model / heads`.", least=0)
+    d_v: int = setting(0, "Width of a head's values. 0: `d_model / heads`.", least=0)
+    dropout: float = setting(0.1, "On each sub-layer's output and on the embedding sums.", least=0, below=1)
+    attention_dropout: float = setting(0.0, "On the attention weights.", least=0, below=1)
+    relu_dropout: float = setting(0.0, "After the feed-forward layer's ReLU.", least=0, below=1)
+    pre_norm: bool = setting(False, "Normalise before each sub-layer, and once after each stack.")
+    positions: str = setting("sinusoidal", "Position signal.", choices=("sinusoidal", "learned"))
+    max_positions: int = setting(512, "Rows of a learned position table.", least=2)
+    tie_embeddings: bool = setting(True, "One matrix for the source, the target and the output.")
+    dtype: str = setting(
+        "auto", "Inputs of matrix products. `auto` takes the faster.", choices=("auto", "float32", "bfloat16")
+    )
+    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.", free=True)
+
+    def __post_init__(self) -> None:
+        for name in ("d_k", "d_v"):
+            if getattr(self, name) == 0:
+                if self.d_model % self.heads:
+                    raise UserError(
+                        f"model.heads={self.heads} does not divide model.d_model={self.d_model}. "
+                        "Change one of them, or set model.d_k and model.d_v."
+                    )
+                object.__setattr__(self, name, self.d_model // self.heads)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    warmup_steps: int = setting(4000, "Steps over which the learning rate rises.", least=1)
+    rate_scale: float = setting(1.0, "Multiplies Equation 3.", above=0)
+    beta1: float = setting(0.9, "Adam's decay of the mean.", least=0, below=1)
+    beta2: float = setting(0.98, "Adam's decay of the variance.", least=0, below=1)
+    epsilon: float = setting(1e-9, "Added to Adam's denominator.", above=0)
+    clip_norm: float = setting(0.0, "Largest global gradient norm. 0: no clipping.", least=0)
+    weight_decay: float = setting(0.0, "Decoupled decay of all but biases and layer norms.", least=0)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = setting(100_000, "Updates in all.", least=1, below=2**31, free=True)
+    batch_tokens: int = setting(25_000, "Mean real target tokens a step, over all devices.", least=1)
+    accumulation: int = setting(1, "Pieces that a batch is computed in, to save memory.", least=1, free=True)
+    label_smoothing: float = setting(0.1, "Probability moved from the true token to the rest.", least=0, below=1)
+    log_every: int = setting(100, "Steps between lines of `metrics.jsonl`.", least=1, free=True)
+    eval_every: int = setting(5000, "Steps between dev scores.", least=1, free=True)
+    checkpoint_every: int = setting(1500, "Steps between the checkpoints that are averaged.", least=1, free=True)
+    keep_checkpoints: int = setting(5, "How many of those are kept.", least=2, free=True)
+    save_state_every: int = setting(
+        0, "Steps between resumable checkpoints. 0: `checkpoint_every`.", least=0, free=True
+    )
+    save_state_minutes: float = setting(
+        10.0, "Most minutes between resumable checkpoints. 0: no clock.", least=0, free=True
+    )
+    skip_steps: tuple[int, ...] = setting((), "Steps whose batch makes no update.", free=True)
+    deterministic: bool = setting(False, "On a GPU, use only kernels that repeat bit for bit.", free=True)
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    beam_size: int = setting(4, "Hypotheses kept. 1 is greedy search.", least=1, below=1025, free=True)
+    length_penalty: float = setting(0.6, "The power in ((5 + length) / 6) ** power.", least=0, below=10, free=True)
+    extra_length: int = setting(
+        50, "Subwords that an output may have beyond its source's.", least=0, below=4097, free=True
+    )
+    average: int = setting(5, "Final checkpoints whose weights are averaged.", least=1, free=True)
+    max_length: int = setting(
+        256, "A source with more subwords is translated in parts.", least=2, below=4097, free=True
+    )
+    batch_size: int = setting(0, "Short sentences searched at once on a device. 0: by device.", least=0, free=True)
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    data: int = setting(-1, "Devices that split the batch. -1: those left over.", least=-1, free=True)
+    fsdp: int = setting(1, "Devices that split the batch, the weights and Adam's state.", least=1, free=True)
+    tensor: int = setting(1, "Devices that split the heads, `d_ff` and the vocabulary.", least=1, free=True)
+
+
+@dataclass(frozen=True)
+class PublishedConfig:
+    name: str = setting("", "The published system that this config follows. Empty: none.", free=True)
+    test_set: str = setting("", "Where it was scored, such as `newstest2014`.", free=True)
+    metric: str = setting(
+        "sacrebleu", "Which BLEU it reports.", choices=("sacrebleu", "tokenized_bleu", "compound_split_bleu"), free=True
+    )
+    bleu: float = setting(0.0, "Its score.", least=0, free=True)
+    perplexity: float = setting(0.0, "Its perplexity per subword. 0: not given.", least=0, free=True)
+    flops: float = setting(0.0, "Its cost as time x devices x rate. 0: not given.", least=0, free=True)
+    note: str = setting("", "A caveat shown beside the score.", free=True)
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, "Fixes the initial weights, every batch and every dropout mask.", least=0, below=2**32)
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    mesh: MeshConfig = MeshConfig()
+    published: PublishedConfig = PublishedConfig()
+
+    @classmethod
+    def from_dict(cls, values: "Mapping[str, Any] | ConfigDict") -> Self:
+        """Checks nested settings and freezes them. A missing one takes its default."""
+        flat = {name: _checked(name, value) for name, value in flatten(values).items()}
+        nested = nest(flat)
+        config = cls(
+            seed=nested.get("seed", cls.seed), **{name: kind(**nested.get(name, {})) for name, kind in _groups()}
+        )
+        config._check_together()
+        return config
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(dataclasses.asdict(self))
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some settings, named as in `decode.beam_size`, changed."""
+        return self.from_dict(self.flat() | dict(changes))
+
+    def _check_together(self) -> None:
+        data, model = self.data, self.model
+        if self.decode.average > self.train.keep_checkpoints:
+            raise UserError(
+                f"decode.average={self.decode.average} needs more checkpoints than train.keep_checkpoints="
+                f"{self.train.keep_checkpoints} keeps. Average fewer, or keep more."
+            )
+        if model.positions == "learned" and model.max_positions < data.max_length:
+            raise UserError(f"model.max_positions must be at least data.max_length, which is {data.max_length}.")
+        if data.source_language.lower() == data.target_language.lower():
+            raise UserError("data.source_language and data.target_language are the same. Give each side its own name.")
+        if not data.train:
+            raise UserError("data.train is empty. Name a corpus, such as --config.data.train=train.en,train.de")
+        if 0 < data.max_ratio < 1:
+            raise UserError("data.max_ratio is the longer side over the shorter: use 1 or more, or 0 for no limit.")
+
+
+def _groups() -> Iterator[tuple[str, Any]]:
+    return ((group.name, group.type) for group in dataclasses.fields(Config) if dataclasses.is_dataclass(group.type))
+
+
+SETTINGS: dict[str, dataclasses.Field] = {"seed": dataclasses.fields(Config)[0]} | {
+    f"{group}.{entry.name}": entry for group, kind in _groups() for entry in dataclasses.fields(kind)
+}
+
+
+def default_config() -> "ConfigDict":
+    """Every default, for a config file to edit. The defaults are the paper's base model."""
+    from ml_collections import ConfigDict
+
+    return ConfigDict(nest({name: entry.default for name, entry in SETTINGS.items()}))
+
+
+def flatten(values: "Mapping[str, Any] | ConfigDict", prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if hasattr(value, "items") else {prefix + name: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        group, _, leaf = name.rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[leaf] = value
+    return nested
+
+
+def find_setting(name: str) -> dataclasses.Field:
+    if name not in SETTINGS:
+        same_leaf = [known for known in SETTINGS if known.endswith("." + name.rpartition(".")[2])]
+        guesses = same_leaf or difflib.get_close_matches(name, SETTINGS, n=1)
+        cure = f"Did you mean {guesses[0]}?" if guesses else "docs/settings.md lists them."
+        raise UserError(f"unknown setting --config.{name}. {cure}")
+    return SETTINGS[name]
+
+
+_KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
+
+
+def _checked(name: str, value: Any) -> Any:
+    entry = find_setting(name)
+    if typing.get_origin(entry.type) is tuple:
+        if not isinstance(value, tuple | list):
+            raise UserError(f"{name} must be a tuple, not {value!r}.")
+        return tuple(_typed(name, item, typing.get_args(entry.type)[0]) for item in value)
+    value, rules = _typed(name, value, entry.type), entry.metadata
+    if "choices" in rules and value not in rules["choices"]:
+        raise UserError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+    if "least" in rules and value < rules["least"]:
+        raise UserError(f"{name} must be at least {rules['least']}, not {value}.")
+    if "above" in rules and value <= rules["above"]:
+        raise UserError(f"{name} must be above {rules['above']}, not {value}.")
+    if "below" in rules and value >= rules["below"]:
+        raise UserError(f"{name} must be below {rules['below']}, not {value}.")
+    return value
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    if kind is float and isinstance(value, int | float) and not isinstance(value, bool):
+        value = float(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}.")
+    return value

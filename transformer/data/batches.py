@@ -1,0 +1,131 @@
+"""Packed batches, each a pure function of the seed and the step."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from transformer.data.packing import Histogram, Layout, Packer
+from transformer.data.store import TokenStore
+from transformer.data.tokenizer import START
+from transformer.errors import UserError
+
+
+class Batch(NamedTuple):
+    """Each side is (tokens, segments, positions), all [rows, length]. Padding is 0 in all three."""
+
+    source: tuple[np.ndarray, np.ndarray, np.ndarray]
+    target: tuple[np.ndarray, np.ndarray, np.ndarray]  # The decoder's input: `labels`, shifted right.
+    labels: np.ndarray
+    rows: np.ndarray  # Each row's place in the global batch, which fixes its dropout masks.
+
+
+class Shape(NamedTuple):
+    rows: int
+    source_length: int
+    target_length: int
+
+
+def gather(store: TokenStore, pairs: np.ndarray, shape: Shape, rows: np.ndarray) -> Batch:
+    """Builds the given rows of a batch. `pairs` lists each row's pairs, then -1; rows past its end are empty."""
+    real = rows < len(pairs)
+    mine = np.full((len(rows), pairs.shape[1]), -1)
+    mine[real] = pairs[rows[real]]
+    row, segment = np.nonzero(mine >= 0)
+    starts, lengths = store.starts[mine[row, segment]], store.lengths[mine[row, segment]].astype(np.int64)
+
+    def side(starts: np.ndarray, lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        before = np.cumsum(lengths) - lengths
+        first_of_row = np.arange(len(row)) - segment
+        positions = np.arange(lengths.sum()) - np.repeat(before, lengths)
+        cells = np.repeat(row * row_length + before - before[first_of_row], lengths) + positions
+        packed = np.zeros((3, len(rows) * row_length), np.int32)
+        packed[0, cells] = store.tokens[np.repeat(starts, lengths) + positions]
+        packed[1, cells] = np.repeat(segment + 1, lengths)
+        packed[2, cells] = positions
+        return tuple(packed.reshape(3, len(rows), row_length))
+
+    source = side(starts, lengths[:, 0], shape.source_length)
+    labels, segments, positions = side(starts + lengths[:, 0], lengths[:, 1], shape.target_length)
+    shifted = np.where(positions > 0, np.roll(labels, 1, axis=1), START * (segments > 0)).astype(np.int32)
+    return Batch(source, (shifted, segments, positions), labels, rows.astype(np.int32))
+
+
+def _round_up(length: float, multiple: int) -> int:
+    return int(-(-length // multiple) * multiple)
+
+
+def _usual_size(histogram: Histogram) -> tuple[int, int]:
+    """Rows that hold 99% of the pairs, and two and a half average ones. The side with fewer tokens is shorter."""
+    mean = histogram.counts @ histogram.lengths / histogram.counts.sum()
+    needed = (histogram.lengths * mean.max() / mean).max(axis=1)
+    order = np.argsort(needed, kind="stable")
+    covered = np.cumsum(histogram.counts[order]) / histogram.counts.sum()
+    length = _round_up(max(needed[order][np.argmax(covered >= 0.99)], 2.5 * mean.max()), 8)
+    source, target = (_round_up(length * side / mean.max() - 0.5, 4) for side in mean)
+    return source, target
+
+
+def _lay_out(histogram: Histogram, batch_tokens: int, row_length: int) -> list[Layout]:
+    """One layout, or two when a few pairs are much longer than the rest: attention pays for the whole row."""
+    packer = Packer(histogram)
+    usual = (row_length, row_length) if row_length else _usual_size(histogram)
+    source, target = (
+        max(a, _round_up(b, 8)) if b > a else a for a, b in zip(usual, histogram.lengths.max(0), strict=True)
+    )
+    worth_two_shapes = source + target > 1.25 * sum(usual) and packer.tokens_left() > 10 * batch_tokens
+    if not worth_two_shapes:
+        return [packer.pack((source, target), batch_tokens)]
+    # The long rows get at least a step's worth of tokens, or one step would see a pair twice.
+    long = packer.pack((source, target), batch_tokens, (histogram.lengths > usual).any(axis=1), least=batch_tokens)
+    return [packer.pack(usual, batch_tokens), long] if packer.tokens_left() else [long]
+
+
+class Batches:
+    """The training batches. An epoch shows every pair once, and epochs run on without a gap."""
+
+    def __init__(self, store: TokenStore, batch_tokens: int, row_length: int, seed: int) -> None:
+        self.store, self._batch_tokens, self._seed = store, batch_tokens, seed
+        self._histogram = Histogram.of(store.lengths)
+        self._layouts = _lay_out(self._histogram, batch_tokens, row_length)
+        self.epoch_tokens = sum(layout.target_tokens for layout in self._layouts)
+        if any(layout.target_tokens > batch_tokens * len(layout) for layout in self._layouts):
+            longest = self._histogram.lengths[:, 1].max()
+            raise UserError(f"train.batch_tokens={batch_tokens} is less than a sentence. Set it to {longest} or more.")
+        self.shapes = [
+            Shape(-(-batch_tokens * len(layout) // layout.target_tokens), layout.source_length, layout.target_length)
+            for layout in self._layouts
+        ]
+        self._epoch = functools.lru_cache(maxsize=2)(self._plan_epoch)
+
+    def pairs(self, step: int) -> tuple[np.ndarray, Shape]:
+        """The pairs in each row of a step, counted from 1, as `gather` takes them."""
+        long_tokens = self.epoch_tokens - self._layouts[0].target_tokens
+        long_before, long_after = (steps * long_tokens // self.epoch_tokens for steps in (step - 1, step))
+        which = long_after - long_before
+        layout, earlier = self._layouts[which], long_before if which else step - 1 - long_before
+        # Whole rows rarely add up to `batch_tokens`, so the count varies by one and the mean is exact.
+        first, end = (n * self._batch_tokens * len(layout) // layout.target_tokens for n in (earlier, earlier + 1))
+        epochs, turns = np.divmod(np.arange(first, end), len(layout))
+        parts = []
+        for epoch in np.unique(epochs).tolist():
+            pairs, row_orders = self._epoch(epoch)
+            places = layout.places_of(row_orders[which][turns[epochs == epoch]])
+            parts.append(np.where(places < 0, -1, pairs[places].astype(np.int64)))
+        return np.concatenate(parts), self.shapes[which]
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        rng = np.random.RandomState([self._seed, epoch])  # Unlike `default_rng`, its stream is frozen for good.
+        return self._histogram.shuffled(rng), [rng.permutation(len(layout)) for layout in self._layouts]
+
+
+def single_pass(store: TokenStore, batch_tokens: int) -> Iterator[tuple[np.ndarray, Shape]]:
+    """Every pair once, in batches of one shape, for evaluation."""
+    histogram = Histogram.of(store.lengths)
+    length = _round_up(max(histogram.lengths.max(), 32), 8)
+    layout = Packer(histogram).pack((length, length), length)
+    shape = Shape(min(len(layout), -(-batch_tokens // length)), length, length)
+    for first in range(0, len(layout), shape.rows):
+        places = layout.places_of(np.arange(first, min(first + shape.rows, len(layout))))
+        yield np.where(places < 0, -1, histogram.pairs[places].astype(np.int64)), shape

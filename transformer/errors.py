@@ -1,0 +1,23 @@
+"""The ways a command ends early. The command line gives each one line and its own exit code."""
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The message says what is wrong, where, and the cure."""
+
+
+class NotPrepared(UserError):
+    """Long work on the data was needed, and the caller would not wait for it."""
+
+    def __init__(self, command: str = "python -m transformer prepare --config=...") -> None:
+        super().__init__(
+            "the data is not prepared, and every host would idle meanwhile. Pass --prepare_here to go on, "
+            f"or on any cheap machine that shares data.cache_dir, run: {command}"
+        )
+
+
+class Preempted(Exception):
+    """Training was asked to stop, and saved first."""
+
+
+class Diverged(Exception):
+    """The loss, a gradient or a weight is no longer finite."""

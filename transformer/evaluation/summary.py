@@ -1,0 +1,45 @@
+"""Scores as text for people."""
+
+from typing import Any
+
+from transformer.evaluation.scores import LABELS
+
+
+def summarize(scores: dict[str, Any]) -> str:
+    rows = [
+        ("sentences", f"{scores['sentences']:,}", f"references {scores['references_digest']}"),
+        ("sacreBLEU", f"{scores['sacrebleu']:.2f} ± {scores['sacrebleu_interval']:.2f}", scores["sacrebleu_signature"]),
+        ("chrF", f"{scores['chrf']:.2f}", scores["chrf_signature"]),
+        ("tokenized BLEU", f"{scores['tokenized_bleu']:.2f}", "Moses tokens, cased"),
+        ("compound-split BLEU", f"{scores['compound_split_bleu']:.2f}", "the same, split at hyphens: Table 2's EN-DE"),
+        ("length ratio", f"{scores['length_ratio']:.3f}", "output over reference"),
+    ]
+    if scores["blank_outputs"]:
+        rows.append(("blank outputs", f"{scores['blank_outputs']:,}", "where the reference has text"))
+    if "perplexity" in scores:
+        rows.append(("perplexity", f"{scores['perplexity']:.2f}", "per subword, so it depends on the vocabulary"))
+    if "p_value" in scores:
+        verdict = "unlikely to be" if scores["p_value"] < 0.05 else "small enough to be"
+        gain = scores["sacrebleu"] - scores["baseline_sacrebleu"]
+        remark = f"{gain:+.2f} is {verdict} the luck of this test set (paired bootstrap, p = {scores['p_value']:.3f})"
+        rows.append(("baseline sacreBLEU", f"{scores['baseline_sacrebleu']:.2f}", remark))
+    if "flops" in scores:
+        rows.append(("cost, counted", f"{scores['flops']:.2g}", "FLOPs of the model's matrix products"))
+        rows.append(("cost, by time", f"{scores['priced_flops']:.2g}", "time x devices x rate, as Table 2 counts"))
+    lines = [f"{name:<20} {value:<14} {remark}" for name, value, remark in rows]
+    return "\n".join(lines + (["", *_table_row(scores)] if "published" in scores else []))
+
+
+def _table_row(scores: dict[str, Any]) -> list[str]:
+    published = scores["published"]
+    metric = published["metric"]
+    lines = [f"{published['name']}, {LABELS[metric]}", f"  this run   {_cells(scores[metric], scores, 'priced_flops')}"]
+    if "bleu" not in published:
+        return [*lines, f"  published  not shown: these references are not the full {published['test_set']}"]
+    lines.append(f"  published  {_cells(published['bleu'], published, 'flops')}  on {published['test_set']}")
+    return lines + ([f"  {published['note']}"] if "note" in published else [])
+
+
+def _cells(bleu: float, figures: dict[str, Any], cost: str) -> str:
+    perplexity = f"  perplexity {figures['perplexity']:.2f}" if "perplexity" in figures else ""
+    return f"{bleu:5.1f} BLEU" + (f"  {figures[cost]:.1e} FLOPs by time" if cost in figures else "") + perplexity

@@ -1,0 +1,117 @@
+"""A whole run, from text to a score: prepare, train, average, evaluate."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from transformer import hardware
+from transformer.config import Config
+from transformer.data.batches import Batches
+from transformer.data.corpus import read_held_out
+from transformer.data.prepare import DataCache
+from transformer.data.text import Pair
+from transformer.decoding.translator import Translator
+from transformer.errors import NotPrepared, UserError
+from transformer.evaluation import held_out, published, scores
+from transformer.model.transformer import Transformer
+from transformer.runs.checkpoints import Damaged, read_progress, saved_steps
+from transformer.runs.folder import RunFolder
+from transformer.sharding import from_every_host, is_first_host, make_mesh, wait_for_hosts
+from transformer.training.loop import run_training
+from transformer.training.step import Trainer
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 3
+
+
+def train(
+    config: Config | ConfigDict, workdir: epath.PathLike, *, allow_changes: bool = False, prepare_here: bool = False
+) -> dict[str, Any]:
+    """Trains in `workdir`, or resumes there, and returns the test scores: empty if there is no test set.
+
+    `allow_changes` lets a resume change the recipe. `prepare_here` lets several hosts wait for their data.
+    """
+    config = config if isinstance(config, Config) else Config.from_dict(config)
+    if config.train.deterministic:
+        hardware.use_deterministic_kernels()
+    hardware.announce_cpu_fallback()
+    scores.check_language(config.data.target_language)
+    folder = RunFolder(workdir)
+    with folder.locked() if is_first_host() else contextlib.nullcontext():
+        test = _train(config, folder, allow_changes, prepare_here)
+        if not test:
+            return {}
+        outputs, results = evaluate(Translator.load(folder.path), folder, test)
+        if is_first_host():
+            folder.save_evaluation("test", outputs, results)
+    samples = zip(test[:SAMPLES], outputs, strict=False)
+    return results | {"samples": [{"source": s, "reference": r, "output": output} for (s, r), output in samples]}
+
+
+def evaluate(translator: Translator, folder: RunFolder, pairs: Sequence[Pair]) -> tuple[list[str], dict[str, Any]]:
+    """The translations of a test set, and their scores beside the run's cost and any published result."""
+    config, outputs = translator.config, held_out.translations(translator, pairs)
+    results = scores.score(outputs, [target for _, target in pairs], config.data.target_language)
+    progress = read_progress(folder, translator.steps[-1])
+    results |= {name: progress[name] for name in ("flops", "priced_flops", "seconds")}
+    results |= {"perplexity": held_out.perplexity(held_out.likelihoods(translator, pairs)), "steps": translator.steps}
+    return outputs, results | published.compare(config.published, results)
+
+
+def _train(config: Config, folder: RunFolder, allow_changes: bool, prepare_here: bool) -> list[Pair]:
+    """Checks all that it can before any long work, trains, and returns the test set."""
+    mesh = make_mesh(config.mesh)
+    resuming = _check_resume(config, folder, allow_changes)
+    cache = DataCache(config.data)
+    if jax.process_count() > 1 and not prepare_here and not all(from_every_host(cache.is_ready())):
+        raise NotPrepared
+    splits = {split: read_held_out(getattr(config.data, split), config.data) for split in ("dev", "test")}
+    data = cache.load()
+    for split, pairs in splits.items():
+        log.info(f"{split}: {getattr(config.data, split) or 'none'}, {len(pairs):,} pairs")
+    if resuming:
+        folder.check_data(data.tokenizer, data.digest, allow_changes)
+
+    batches = Batches(data.store, config.train.batch_tokens, config.data.row_length, config.seed)
+    trainer = Trainer(config, Transformer(hardware.settle_dtype(config.model), len(data.tokenizer)), mesh)
+    _announce(trainer, batches)
+    wait_for_hosts("run folder checked")
+    if is_first_host():
+        shapes = [shape._asdict() for shape in batches.shapes]
+        facts = {"vocab_size": len(data.tokenizer), "row_shapes": shapes, "data_digest": data.digest}
+        folder.describe(config, data.tokenizer, splits, **facts)
+    wait_for_hosts("run folder written")
+    run_training(trainer, batches, folder, data.tokenizer, splits["dev"])
+    return splits["test"]
+
+
+def _check_resume(config: Config, folder: RunFolder, allow_changes: bool) -> bool:
+    """Whether there is a run to go on with. One that never saved has nothing to lose, so anything may change."""
+    steps = saved_steps(folder)
+    if folder.exists() or steps:
+        folder.record()  # Somebody else's config.json must not be overwritten.
+    if not steps:
+        return False
+    folder.check_settings(config, allow_changes)
+    for step in reversed([step for step in steps if step > config.train.steps]):
+        with contextlib.suppress(Damaged):
+            read_progress(folder, step)
+            raise UserError(f"{folder.path} is already at step {step:,}. Set train.steps to that or more.")
+    return True
+
+
+def _announce(trainer: Trainer, batches: Batches) -> None:
+    settings, model = trainer.config.train, trainer.model
+    mesh = " x ".join(f"{size} {axis}" for axis, size in trainer.mesh.shape.items())
+    log.info(f"Model: {trainer.parameters:,} parameters, a vocabulary of {model.vocab_size:,}")
+    log.info(
+        f"Devices: {jax.device_count()} {jax.devices()[0].device_kind} as {mesh}; products in {model.config.dtype}"
+    )
+    shapes = " or ".join(f"{s.rows} rows of {s.source_length} + {s.target_length}" for s in batches.shapes)
+    log.info(f"Batches: {shapes}; {settings.steps * settings.batch_tokens / batches.epoch_tokens:,.1f} epochs in all")

@@ -1,0 +1,118 @@
+"""What this machine is, and how to get the most from it."""
+
+import ctypes
+import dataclasses
+import functools
+import logging
+import os
+import platform
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax._src import hardware_utils
+
+from transformer.config import ModelConfig
+from transformer.data.download import local_cache
+from transformer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Chip(NamedTuple):
+    """The makers' published figures."""
+
+    kinds: tuple[str, ...]  # How JAX's `device_kind` begins.
+    peak_flops: float  # Dense bfloat16 FLOP/s.
+    link_bytes: float  # Bytes/s that one chip can send to its neighbours.
+
+
+CHIPS = {
+    "v4": Chip(("TPU v4",), 275e12, 2.7e11),
+    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 197e12, 1.8e11),
+    "v5p": Chip(("TPU v5",), 459e12, 5.4e11),
+    "v6e": Chip(("TPU v6",), 918e12, 3.6e11),
+    "a100": Chip(("NVIDIA A100",), 312e12, 3.0e11),
+    "h100": Chip(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), 989e12, 4.5e11),
+}
+
+
+def known_chip() -> Chip | None:
+    return next((chip for chip in CHIPS.values() if jax.devices()[0].device_kind.startswith(chip.kinds)), None)
+
+
+@functools.cache
+def matmul_rate(dtype: str) -> float:
+    """One device's measured FLOP/s on a large matrix product."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    matrix = jnp.ones((size, size), dtype)
+    product = jax.jit(lambda x, y: jnp.dot(x, y, preferred_element_type=jnp.float32))
+    seconds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def total_rate(dtype: str) -> float:
+    """FLOP/s of all devices: the published peak of a known chip, and otherwise measured."""
+    if chip := known_chip():
+        return chip.peak_flops * jax.device_count()
+    # A host's CPU devices share its cores.
+    return matmul_rate(dtype) * (jax.process_count() if jax.default_backend() == "cpu" else jax.device_count())
+
+
+def settle_dtype(config: ModelConfig) -> ModelConfig:
+    """Replaces `auto`. Without hardware for it, bfloat16 is slower than float32."""
+    if config.dtype != "auto":
+        return config
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        features = Path("/proc/cpuinfo")
+        has_bfloat16 = features.exists() and "avx512_bf16" in features.read_text()
+    elif device.device_kind.startswith(("NVIDIA", "Tesla", "Quadro")):
+        has_bfloat16 = float(device.compute_capability) >= 8
+    else:
+        has_bfloat16 = True
+    return dataclasses.replace(config, dtype="bfloat16" if has_bfloat16 else "float32")
+
+
+def has_accelerator() -> bool:
+    return hardware_utils.has_visible_nvidia_gpu() or hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def announce_cpu_fallback() -> None:
+    if jax.default_backend() == "cpu" and has_accelerator():
+        log.warning(
+            "this machine has a GPU or a TPU, but JAX is running on the CPU. "
+            "Install it for the device, with: pip install 'jax[cuda13]' or pip install 'jax[tpu]'"
+        )
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each step's temporaries back to the kernel, which can halve a CPU's speed."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL("libc.so.6").mallopt(option, value)
+
+
+def cache_compilations(data_cache_dir: str = "") -> None:
+    """Keeps compiled programs beside the prepared data, where all hosts can share them, unless JAX has a place."""
+    if not jax.config.jax_compilation_cache_dir:
+        folder = os.path.expanduser(data_cache_dir).rstrip("/") or local_cache()
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def use_deterministic_kernels() -> None:
+    """XLA reads its flags once, so this must come before anything touches a device."""
+    flag, flags = "--xla_gpu_deterministic_ops=true", os.environ.get("XLA_FLAGS", "")
+    if flag in flags:
+        return
+    if jax._src.xla_bridge.backends_are_initialized() and jax.default_backend() == "gpu":
+        raise UserError(f"train.deterministic comes too late: JAX has started. Set XLA_FLAGS={flag} before it does.")
+    os.environ["XLA_FLAGS"] = f"{flags} {flag}".strip()

@@ -1,0 +1,68 @@
+"""Section 3.2: scaled dot-product attention, with several heads."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.config import ModelConfig
+from transformer.model.dropout import Noise, dropout
+from transformer.model.layers import Linear, product_dtype
+from transformer.model.products import einsum
+
+MASKED = -1e9  # Finite, so that a query with nothing to see gives no NaN.
+
+
+class Memory(NamedTuple):
+    """What queries attend to, already projected."""
+
+    keys: Float[Array, "b h k e"]
+    values: Float[Array, "b h k e"]
+
+
+def attend(
+    queries: Float[Array, "b h q e"], memory: Memory, mask: Bool[Array, "b q k"], config: ModelConfig, noise: Noise
+) -> Float[Array, "b h q e"]:
+    """Equation 1: softmax(QK^T / sqrt(d_k))V, over the keys that `mask` allows."""
+    dtype = product_dtype(config)
+    scores = einsum("bhqe,bhke->bhqk", queries * config.d_k**-0.5, memory.keys, dtype)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
+    return einsum("bhqk,bhke->bhqe", dropout(weights, config.attention_dropout, noise), memory.values, dtype)
+
+
+class MultiHeadAttention(nn.Module):
+    """Section 3.2.2. Keys and values are projected apart from the queries, so that a decoder can keep them."""
+
+    config: ModelConfig
+    cross: bool = False
+
+    def setup(self) -> None:
+        config, dtype = self.config, product_dtype(self.config)
+        model, heads = (("d_model", config.d_model),), ("heads", config.heads)
+        keys, values = (heads, ("d_k", config.d_k)), (heads, ("d_v", config.d_v))
+        # The authors' code draws Q, K and V as one matrix; in cross-attention, only K and V.
+        self.query = Linear(model, keys, dtype, drawn_with=1 if self.cross else 3)
+        self.key = Linear(model, keys, dtype, drawn_with=2 if self.cross else 3)
+        self.value = Linear(model, values, dtype, drawn_with=2 if self.cross else 3)
+        self.output = Linear(values, model, dtype)
+
+    def remember(self, x: Float[Array, "b k d"]) -> Memory:
+        return Memory(self.key(x).swapaxes(1, 2), self.value(x).swapaxes(1, 2))
+
+    def __call__(
+        self, x: Float[Array, "b q d"], memory: Memory, mask: Bool[Array, "b q k"], noise: Noise
+    ) -> Float[Array, "b q d"]:
+        heads = attend(self.query(x).swapaxes(1, 2), memory, mask, self.config, noise)
+        return self.output(heads.swapaxes(1, 2))
+
+
+def same_sentence(query_segments: Int[Array, "b q"], key_segments: Int[Array, "b k"]) -> Bool[Array, "b q k"]:
+    """A token sees its own sentence only. Padding is segment 0, so no sentence sees it."""
+    return query_segments[:, :, None] == key_segments[:, None, :]
+
+
+def not_future(length: int) -> Bool[Array, "q k"]:
+    """Section 3.2.3: a position sees itself and those before it."""
+    return jnp.tri(length, dtype=bool)

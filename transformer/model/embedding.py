@@ -1,0 +1,48 @@
+"""Sections 3.4 and 3.5: token embeddings, the output projection and positions."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from transformer.config import ModelConfig
+
+
+def sinusoids(length: int, d_model: int) -> Float[np.ndarray, "length d"]:
+    """Channel 2i is the sine of pos / 10000^(2i / d_model), and channel 2i + 1 its cosine."""
+    channels = np.arange(d_model)
+    angles = np.arange(length)[:, None] / 10_000 ** (channels // 2 * 2 / d_model)
+    return np.where(channels % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
+
+
+class Embedding(nn.Module):
+    """Turns tokens into vectors. `side` is "source" or "target"."""
+
+    config: ModelConfig
+    vocab_size: int
+
+    def setup(self) -> None:
+        config = self.config
+
+        def table(name: str, axis: str, rows: int) -> Array:
+            normal = nn.initializers.normal(config.d_model**-0.5)
+            return self.param(name, nn.with_partitioning(normal, (axis, "d_model")), (rows, config.d_model))
+
+        uses = ("source", "target", "output")
+        if config.tie_embeddings:
+            self.matrices = dict.fromkeys(uses, table("shared", "vocab", self.vocab_size))
+        else:
+            self.matrices = {use: table(use, "vocab", self.vocab_size) for use in uses}
+        if config.positions == "learned":
+            self.learned = {side: table(f"{side}_positions", "position", config.max_positions) for side in uses[:2]}
+
+    def __call__(
+        self, side: str, tokens: Int[Array, "b t"], positions: Int[Array, "b t"], length: int
+    ) -> Float[Array, "b t d"]:
+        """Every position must be below `length`."""
+        d_model = self.config.d_model
+        signal = self.learned[side] if self.config.positions == "learned" else sinusoids(length, d_model)
+        return jnp.asarray(self.matrices[side])[tokens] * d_model**0.5 + jnp.asarray(signal)[positions]
+
+    def output_matrix(self) -> Float[Array, "v d"]:
+        return self.matrices["output"]

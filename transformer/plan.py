@@ -1,0 +1,168 @@
+"""What a run will cost, and whether it fits. It needs no data and no accelerator."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from transformer.config import Config
+from transformer.data.batches import Shape
+from transformer.errors import UserError
+from transformer.hardware import CHIPS, Chip
+from transformer.model.counts import count_parameters, training_flops
+from transformer.model.transformer import Transformer
+from transformer.sharding import make_mesh, mesh_shape
+from transformer.training.step import Trainer
+
+# What the estimate assumes. No accelerator's measurement stands behind these.
+SENTENCE_TOKENS = 30  # A side, as in WMT14.
+ROW_FILL = 0.98
+ROW_LENGTH = 96  # When data.row_length is left to the data.
+SHARE_OF_PEAK = 0.35
+STEP_OVERHEAD_SECONDS = 0.003  # Adam's update and the launch of the kernels.
+LEAST_EFFICIENCY = 0.6  # Of a recommended slice, against one chip.
+DEFAULT_CHIP = "v5e"
+SLICE_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
+
+
+def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
+    chip = DEFAULT_CHIP if topology is None else topology.partition(":")[0]
+    if topology is not None and not (chip in CHIPS and re.fullmatch(r"v\w+:\d+(x\d+){1,2}", topology)):
+        raise UserError(f"--topology={topology} is not a TPU slice. Write v4, v5e, v5p or v6e and a shape: v5e:4x4")
+    settings = config.model if config.model.dtype != "auto" else dataclasses.replace(config.model, dtype="bfloat16")
+    model, length = Transformer(settings, config.data.vocab_size), config.data.row_length or ROW_LENGTH
+    shape = Shape(int(np.ceil(config.train.batch_tokens / (ROW_FILL * length))), length, length)
+    sentence = np.array([SENTENCE_TOKENS])
+    flops = training_flops(settings, model.vocab_size, sentence, sentence) * config.train.batch_tokens / SENTENCE_TOKENS
+    figures: dict[str, Any] = {
+        "parameters": count_parameters(model),
+        "flops_per_step": flops,
+        "flops": flops * config.train.steps,
+        "rows": shape.rows,
+        "row_length": length,
+        "chip": chip,
+    }
+    mesh = dataclasses.replace(config.mesh, data=-1)
+    sizes = [size for size in SLICE_SIZES if size % (mesh.fsdp * mesh.tensor) == 0] or [mesh.fsdp * mesh.tensor]
+    figures["slices"] = slices = [_estimate(config, figures, CHIPS[chip], size) for size in sizes]
+    efficient = [size for size in slices if LEAST_EFFICIENCY * size["chip_hours"] <= slices[0]["chip_hours"]]
+    figures["recommended_chips"] = efficient[-1]["chips"]
+    if topology is not None:
+        devices = _tpu_devices(topology)
+        mesh_shape(config.mesh, len(devices))
+        figures |= {"topology": topology} | _estimate(config, figures, CHIPS[chip], len(devices))
+        figures |= _compile(Trainer(config, model, make_mesh(config.mesh, devices)), shape, topology)
+    return figures
+
+
+def _estimate(config: Config, figures: dict[str, Any], chip: Chip, chips: int) -> dict[str, Any]:
+    """Empty rows cost as much as full ones, and the gradient exchange is not assumed to overlap with anything."""
+    tensor, pieces = config.mesh.tensor, config.train.accumulation
+    shards = chips // tensor
+    rows = -(-figures["rows"] // (shards * pieces)) * pieces
+    compute = figures["flops_per_step"] * rows / figures["rows"] / tensor / (SHARE_OF_PEAK * chip.peak_flops)
+    # A ring all-reduce sends each float32 twice.
+    sent = 2 * 4 * figures["parameters"] / tensor * (shards - 1) / shards
+    sublayers = 2 * config.model.encoder_layers + 3 * config.model.decoder_layers
+    sent += 2 * 2 * 4 * sublayers * rows * figures["row_length"] * config.model.d_model * (tensor - 1) / tensor
+    seconds = compute + sent / chip.link_bytes + STEP_OVERHEAD_SECONDS
+    hours = seconds * config.train.steps / 3600
+    return {
+        "chips": chips,
+        "rows_per_device": rows,
+        "empty_rows": 1 - figures["rows"] / (rows * shards),
+        "exchange_share": sent / chip.link_bytes / seconds,
+        "hours": hours,
+        "chip_hours": hours * chips,
+    }
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """libtpu complains on file descriptor 2 that this machine is no TPU, and then carries on."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+
+
+def _tpu_devices(topology: str) -> list[Any]:
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError("--topology needs the TPU compiler. Install it with: pip install 'jax[tpu]'")
+    # On v4 and v5p, a chip's two cores run as one device.
+    options = {"chip_config_name": "megacore"} if topology.startswith(("v4", "v5p")) else {}
+    try:
+        with _quiet():
+            return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
+    except RuntimeError as error:
+        raise UserError(f"libtpu has no slice {topology}: {str(error)[:200]}. Try one such as v5e:4x4") from None
+
+
+def _compile(trainer: Trainer, shape: Shape, topology: str) -> dict[str, Any]:
+    try:
+        with _quiet():
+            compiled = trainer.lower(shape).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            f"the step does not fit on {topology} ({str(error).splitlines()[0][:200]}). Raise train.accumulation or "
+            "set model.remat for smaller activations, or raise mesh.fsdp for smaller weights."
+        ) from None
+    memory: Any = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    names = re.findall(
+        r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(", compiled.as_text() or ""
+    )
+    return {
+        "bytes_per_device": held + memory.temp_size_in_bytes,
+        "state_bytes_per_device": held,
+        "collectives": dict(Counter(names)),
+    }
+
+
+def describe(figures: dict[str, Any]) -> str:
+    lines = [
+        f"parameters   {figures['parameters']:,}",
+        f"FLOPs        {figures['flops_per_step']:.3g} a step, {figures['flops']:.3g} in all",
+        f"batch        about {figures['rows']:,} rows of {figures['row_length']}",
+        "",
+        f"Estimated, not measured: TPU {figures['chip']} at {SHARE_OF_PEAK:.0%} of its peak.",
+        "chips  rows a chip  empty rows  gradient exchange    hours  chip-hours",
+    ]
+    for size in figures["slices"]:
+        lines.append(
+            f"{size['chips']:>5}  {size['rows_per_device']:>11}  {size['empty_rows']:>10.0%}  "
+            f"{size['exchange_share']:>17.0%}  {size['hours']:>7.2f}  {size['chip_hours']:>10.1f}"
+            + ("  recommended" if size["chips"] == figures["recommended_chips"] else "")
+            + ("  warning: many empty rows" if size["empty_rows"] > 0.2 else "")
+        )
+    if "topology" in figures:
+        collectives = ", ".join(f"{count} {name}" for name, count in figures["collectives"].items()) or "none"
+        lines += [
+            "",
+            f"Compiled for {figures['topology']}: {figures['chips']} chips, {figures['rows_per_device']} rows each. It fits.",
+            f"memory       {figures['bytes_per_device'] / 2**30:.2f} GiB a chip, "
+            f"of which weights and optimizer {figures['state_bytes_per_device'] / 2**30:.2f}",
+            f"collectives  {collectives}",
+        ]
+        if figures["empty_rows"] > 0.2:
+            lines.append(
+                f"warning: {figures['empty_rows']:.0%} of the rows are empty. Take fewer chips, or shorter rows."
+            )
+    return "\n".join(lines)

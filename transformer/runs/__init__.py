@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints: the only code that knows what lies where."""

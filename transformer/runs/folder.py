@@ -1,0 +1,148 @@
+"""A run folder: its settings, its tokenizer and its dev and test text. docs/runs.md gives the format."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+from filelock import FileLock, Timeout
+
+from transformer.config import SETTINGS, Config
+from transformer.data.text import Pair, read_lines
+from transformer.data.tokenizer import Tokenizer
+from transformer.errors import UserError
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
+# These decide the arrays' shapes or meaning, so no flag lets a resume change them.
+_ARCHITECTURE = (
+    "encoder_layers", "decoder_layers", "d_model", "d_ff", "heads", "d_k", "d_v",
+    "pre_norm", "positions", "max_positions", "tie_embeddings",
+)  # fmt: skip
+
+
+class RunFolder:
+    def __init__(self, workdir: epath.PathLike) -> None:
+        self.is_local = "://" not in os.fspath(workdir)
+        self.path = epath.Path(Path(workdir).expanduser().absolute() if self.is_local else workdir)
+        self.checkpoints = self.path / "checkpoints"
+        self.damaged = self.path / "damaged"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer.model"
+
+    def exists(self) -> bool:
+        return self._record.exists()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second launch out. The system frees the lock when its holder dies. A bucket has no locks."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                if self.is_local:
+                    stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+            except Timeout:
+                raise UserError(f"another launch is training in {self.path}. Stop it, or change --workdir.") from None
+            yield
+
+    def record(self) -> dict[str, Any]:
+        if not self.exists():
+            raise UserError(f"{self.path} is not a run folder: it has no config.json. Check --workdir.")
+        try:
+            record = json.loads(self._record.read_bytes())
+            version = record["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self._record} is not a run's config. Check --workdir, or restore the file.") from None
+        if version > FORMAT_VERSION:
+            raise UserError(f"{self.path} has format version {version}, which is newer than this code. Upgrade it.")
+        return record
+
+    def config(self) -> Config:
+        return Config.from_dict({name: part for name, part in self.record().items() if name not in _NOT_SETTINGS})
+
+    def tokenizer(self) -> Tokenizer:
+        digest = self.record()["run"]["tokenizer_digest"]
+        with contextlib.suppress(RuntimeError, FileNotFoundError):
+            tokenizer = Tokenizer(self._tokenizer.read_bytes())
+            if tokenizer.digest() == digest:
+                return tokenizer
+        raise UserError(f"{self._tokenizer} is not the vocabulary that this run was trained with. Restore that file.")
+
+    def held_out(self, split: str) -> list[Pair]:
+        """The "dev" or "test" set, empty if the run has none."""
+        return list(zip(*(read_lines(path) for path in self._held_out_files(split)), strict=True))
+
+    def check_settings(self, config: Config, allow_changes: bool) -> None:
+        """Refuses to resume under settings that would make this another run."""
+        before, now = self.config().flat(), config.flat()
+        changed = [name for name in now if now[name] != before[name] and not SETTINGS[name].metadata.get("free")]
+        fixed = [name for name in changed if name.removeprefix("model.") in _ARCHITECTURE]
+        if fixed or (changed and not allow_changes):
+            differences = ", ".join(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
+            cure = "" if fixed else ", or pass --allow_changes"
+            raise UserError(f"cannot resume {self.path}: {differences}. Undo that, use a new --workdir{cure}.")
+
+    def check_data(self, tokenizer: Tokenizer, data_digest: str, allow_changes: bool) -> None:
+        if tokenizer.digest() != self.tokenizer().digest():
+            raise UserError(
+                f"cannot resume {self.path}: this training text gives another vocabulary. "
+                "Use the text that the run began with, or a new --workdir."
+            )
+        if data_digest != self.record()["run"]["data_digest"] and not allow_changes:
+            raise UserError(
+                f"cannot resume {self.path}: the training text has changed. "
+                "Restore it, use a new --workdir, or pass --allow_changes."
+            )
+
+    def describe(self, config: Config, tokenizer: Tokenizer, held_out: dict[str, list[Pair]], **facts: Any) -> None:
+        """Writes all that the other commands need but the weights."""
+        self.write(self._tokenizer, tokenizer.model)
+        for split, pairs in held_out.items():
+            for side, path in enumerate(self._held_out_files(split)):
+                self._write_lines(path, [pair[side] for pair in pairs])
+        versions = {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in _LIBRARIES}
+        facts |= {"tokenizer_digest": tokenizer.digest(), "versions": versions, "commit": _commit()}
+        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "run": facts}
+        self.write(self._record, json.dumps(record, indent=2).encode())
+
+    def save_evaluation(self, split: str, translations: Sequence[str], scores: dict[str, Any]) -> None:
+        self._write_lines(self.path / "eval" / f"{split}.txt", translations)
+        self.write(self.path / "eval" / f"{split}.json", json.dumps(scores, indent=2).encode())
+
+    def write(self, path: epath.Path, content: bytes) -> None:
+        """A reader sees the old file or the new one, never a part. A bucket gives that by itself."""
+        if not self.is_local:
+            path.write_bytes(content)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(path.name + ".tmp")
+        draft.write_bytes(content)
+        draft.replace(path)
+
+    def _write_lines(self, path: epath.Path, lines: Sequence[str]) -> None:
+        self.write(path, "".join(line.replace("\n", " ") + "\n" for line in lines).encode())
+
+    def _held_out_files(self, split: str) -> list[epath.Path]:
+        return [self.path / "text" / f"{split}.{side}" for side in ("source", "target")]
+
+
+_NOT_SETTINGS = ("format_version", "run")
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,108 @@
+"""The hosts, the mesh of their devices, and how each array is spread over it."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer.config import MeshConfig
+from transformer.errors import UserError
+
+# From the model's logical axes to the mesh's. An axis that is not here, or does not divide, is replicated.
+MESH_AXES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "d_model": ("fsdp",),
+    "d_ff": ("tensor",),
+    "heads": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
+    data = devices // (config.fsdp * config.tensor) if config.data == -1 else config.data
+    if data * config.fsdp * config.tensor != devices:
+        raise UserError(
+            f"mesh.data={config.data}, mesh.fsdp={config.fsdp} and mesh.tensor={config.tensor} do not multiply to "
+            f"the {devices} device(s) here. Choose sizes that do; mesh.data=-1 takes what is left."
+        )
+    return data, config.fsdp, config.tensor
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    names = ("data", "fsdp", "tensor")
+    return jax.make_mesh(mesh_shape(config, len(devices)), names, (jax.sharding.AxisType.Auto,) * 3, devices=devices)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(MESH_AXES["batch"]))
+
+
+def by_device(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def row_shards(mesh: Mesh) -> int:
+    """Into how many parts the rows of a batch are split."""
+    return math.prod(mesh.shape[axis] for axis in MESH_AXES["batch"])
+
+
+def parameter_shardings(variables: Any, mesh: Mesh, without: str = "") -> Any:
+    """A sharding for each of the model's boxed parameters, leaving one mesh axis out if asked."""
+
+    def axes_for(name: str, size: int) -> tuple[str, ...] | None:
+        axes = tuple(axis for axis in MESH_AXES.get(name, ()) if axis != without)
+        return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
+
+    def sharding(leaf: Any) -> NamedSharding:
+        if not isinstance(leaf, nn.Partitioned):
+            return replicated(mesh)
+        return NamedSharding(mesh, PartitionSpec(*map(axes_for, leaf.names, leaf.value.shape)))
+
+    return jax.tree.map(sharding, variables, is_leaf=lambda leaf: isinstance(leaf, nn.Partitioned))
+
+
+def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
+    """The rows of a batch that this host's devices hold."""
+    slices = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
+    return np.unique(np.concatenate([np.arange(rows)[index] for index in slices]))
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def wait_for_hosts(reason: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(reason)
+
+
+def from_every_host(value: Any) -> list[Any]:
+    """Each host's JSON value, in the order of the hosts."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.frombuffer(text.ljust(1 << longest.bit_length()), np.uint8)  # Few sizes, so few compilations.
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def copy_to_each_host(tree: Any, mesh: Mesh) -> Any:
+    """The whole of every array on each of this host's devices, for work that needs no other host."""
+    whole = jax.jit(_identity, out_shardings=replicated(mesh))(tree)
+    here = replicated(make_mesh(MeshConfig(), jax.local_devices()))
+    return jax.tree.map(lambda array: jax.device_put(array.addressable_data(0), here), whole)
+
+
+def _identity(tree: Any) -> Any:
+    return tree

@@ -1,0 +1,1 @@
+"""Section 5: the optimizer, the jitted step and the loop around it."""

@@ -1,0 +1,51 @@
+"""Puts each step's batch on the devices ahead of time. A host builds only its own rows."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from transformer.data.batches import Batch, Batches, Shape, gather
+from transformer.model.counts import training_flops
+from transformer.sharding import by_rows, local_rows
+from transformer.training.step import Trainer
+
+STEPS_AHEAD = 4
+
+
+class Fed(NamedTuple):
+    step: int
+    batch: Batch
+    shape: Shape
+    tokens: int  # Real target tokens, on all hosts.
+    flops: float
+
+
+def feed(batches: Batches, trainer: Trainer, steps: range) -> Iterator[Fed]:
+    mesh, model = trainer.mesh, trainer.model
+    my_rows = {shape: local_rows(mesh, trainer.padded_rows(shape)) for shape in batches.shapes}
+
+    def build(step: int) -> Fed:
+        pairs, shape = batches.pairs(step)
+        source, target = batches.store.lengths[pairs[pairs >= 0]].astype(np.float64).T
+
+        def to_devices(mine: np.ndarray) -> jax.Array:
+            whole = trainer.padded_rows(shape), *mine.shape[1:]
+            return jax.make_array_from_process_local_data(by_rows(mesh), mine, whole)
+
+        batch = jax.tree.map(to_devices, gather(batches.store, pairs, shape, my_rows[shape]))
+        return Fed(
+            step, batch, shape, int(target.sum()), training_flops(model.config, model.vocab_size, source, target)
+        )
+
+    with ThreadPoolExecutor(1) as thread:
+        queue: deque[Future[Fed]] = deque()
+        for step in steps:
+            queue.append(thread.submit(build, step))
+            if len(queue) > STEPS_AHEAD:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()

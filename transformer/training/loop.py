@@ -1,0 +1,172 @@
+"""The training loop: step, log, score the dev set, save."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from transformer.data.batches import Batches, Shape
+from transformer.data.text import Pair
+from transformer.data.tokenizer import Tokenizer
+from transformer.decoding.translator import Translator
+from transformer.errors import Diverged, Preempted
+from transformer.evaluation import held_out
+from transformer.evaluation.scores import sacrebleu
+from transformer.hardware import known_chip, total_rate
+from transformer.progress import progress_bar
+from transformer.runs import checkpoints, schedule
+from transformer.runs.folder import RunFolder
+from transformer.runs.metrics import MetricsLog
+from transformer.sharding import copy_to_each_host, is_first_host
+from transformer.training.feed import Fed, feed
+from transformer.training.progress import Progress, Stopwatch
+from transformer.training.requests import Request, Requests
+from transformer.training.step import Report, State, Trainer
+
+log = logging.getLogger(__name__)
+
+
+def _items(state: State) -> checkpoints.Items:
+    """The state as it is stored. A stage of the optimizer that holds nothing can come and go between launches."""
+    stages = {name: stage for name, stage in state.optimizer.items() if jax.tree.leaves(stage)}
+    return {"params": state.params, "optimizer": stages}
+
+
+def _resume_or_start(trainer: Trainer, folder: RunFolder) -> tuple[State, Progress]:
+    found = checkpoints.resume(folder, _items(trainer.abstract_state))
+    if found is None:
+        return trainer.initial_state(), Progress()
+    items, record = found
+    optimizer = trainer.abstract_state.optimizer.copy()
+    optimizer.update(items["optimizer"])
+    return State(items["params"], optimizer), Progress.from_record(record)
+
+
+def run_training(
+    trainer: Trainer, batches: Batches, folder: RunFolder, tokenizer: Tokenizer, dev: Sequence[Pair]
+) -> None:
+    """Trains to `train.steps`, from the newest whole checkpoint if there is one."""
+    state, progress = _resume_or_start(trainer, folder)
+    if progress.step == trainer.config.train.steps:
+        log.info(f"This run is already finished, at step {progress.step:,}. A higher train.steps would continue it.")
+        return
+    if progress.step:
+        log.info(f"Resuming from step {progress.step:,}")
+    _Loop(trainer, folder, tokenizer, dev, state, progress).run(batches)
+
+
+class _Loop:
+    def __init__(
+        self,
+        trainer: Trainer,
+        folder: RunFolder,
+        tokenizer: Tokenizer,
+        dev: Sequence[Pair],
+        state: State,
+        progress: Progress,
+    ) -> None:
+        self.trainer, self.tokenizer, self.dev, self.state, self.progress = trainer, tokenizer, dev, state, progress
+        self.settings = trainer.config.train
+        self.metrics = MetricsLog(folder, progress.step) if is_first_host() else None
+        self.saver = checkpoints.Saver(folder, self.settings)
+        self.requests = Requests(trainer.mesh, self.settings.save_state_minutes)
+        self.rate = total_rate(trainer.model.config.dtype)
+        self.stopwatch = Stopwatch(progress, self.rate)
+        self.bar = progress_bar("Training", "steps", total=self.settings.steps, initial=progress.step)
+        self.compiled: dict[Shape, jax.stages.Compiled] = {}
+        self.in_flight: deque[tuple[Fed, Report]] = deque()
+        self.last_report: Report | None = None
+        self.request = Request.NONE
+
+    def run(self, batches: Batches) -> None:
+        settings = self.settings
+        with self.requests.from_signals(), self.bar, contextlib.closing(self.saver):
+            for fed in feed(batches, self.trainer, range(self.progress.step + 1, settings.steps + 1)):
+                step = self.progress.step = fed.step
+                if step not in settings.skip_steps:
+                    self.take_step(fed)
+                # One step stays in flight, so the devices never wait for the host.
+                self.read_reports(leave=1)
+                scores_dev = bool(self.dev) and (step % settings.eval_every == 0 or step == settings.steps)
+                if scores_dev or step % settings.log_every == 0 or step == settings.steps:
+                    self.write_log(scores_dev)
+                if self.request or schedule.saves_state(settings, step) or schedule.saves_weights(settings, step):
+                    self.save()
+                if self.request == Request.STOP and step < settings.steps:
+                    raise Preempted(f"Stopped and saved at step {step:,}. The same command resumes from there.")
+
+    def take_step(self, fed: Fed) -> None:
+        if fed.shape not in self.compiled:
+            self.read_reports()
+            with self.stopwatch.aside("compile_seconds"):
+                self.compiled[fed.shape] = self.trainer.lower(fed.shape).compile()
+        self.state, report = self.compiled[fed.shape](
+            self.state, fed.batch, np.int32(fed.step), self.requests.on_devices()
+        )
+        self.in_flight.append((fed, report))
+
+    def read_reports(self, leave: int = 0) -> None:
+        while len(self.in_flight) > leave:
+            fed, report = self.in_flight.popleft()
+            report = self.last_report = jax.device_get(report)
+            if not math.isfinite(report.loss + report.gradient_norm):
+                skip = ",".join(map(str, (*self.settings.skip_steps, fed.step)))
+                raise Diverged(
+                    f"the loss or its gradient is not finite at step {fed.step}, and nothing from that step was saved. "
+                    f"A resume would meet it again: to skip its batch, add --config.train.skip_steps={skip}"
+                )
+            self.progress.add_step(float(report.loss), fed.tokens, fed.flops)
+            self.request = max(self.request, Request(int(report.request)))
+            self.bar.update(fed.step - self.bar.n)
+        if jax.process_count() == 1:  # With nobody to agree with, act a step sooner.
+            self.request = max(self.request, self.requests.mine())
+
+    def write_log(self, scores_dev: bool) -> None:
+        self.read_reports()
+        self.stopwatch.book()
+        self.saver.check()
+        if not self.progress.window_tokens or self.last_report is None:  # Every step since the last line was skipped.
+            return
+        dev_scores = self.score_dev() if scores_dev else {}
+        line = self.progress.close_window() | dev_scores
+        line |= {name: float(getattr(self.last_report, name)) for name in ("learning_rate", "gradient_norm")}
+        status = f"loss {line['loss']:.3f}, {line['tokens_per_second']:,.0f} tokens/s"
+        if known_chip():
+            line["utilisation"] = line["flops_per_second"] / self.rate
+            status += f", {line['utilisation']:.0%} of peak"
+        self.bar.set_postfix_str(status, refresh=False)
+        if dev_scores:
+            status += f", dev perplexity {line['dev_perplexity']:.2f}, dev sacreBLEU {line['dev_sacrebleu']:.2f}"
+        if dev_scores or self.progress.step == self.settings.steps:
+            log.info(f"step {self.progress.step:,}: {status}")
+        if self.metrics:
+            self.metrics.add(line)
+
+    def score_dev(self) -> dict[str, float]:
+        config = self.trainer.config
+        with self.stopwatch.aside("eval_seconds"):
+            translator = Translator(config, self.tokenizer, copy_to_each_host(self.state.params, self.trainer.mesh))
+            outputs, references = held_out.translations(translator, self.dev), [target for _, target in self.dev]
+            return {
+                "dev_perplexity": held_out.perplexity(held_out.likelihoods(translator, self.dev)),
+                "dev_sacrebleu": sacrebleu(outputs, references, config.data.target_language),
+            }
+
+    def save(self) -> None:
+        self.read_reports()  # Nothing is saved until every step before it is known to be finite.
+        step, items = self.progress.step, _items(self.state)
+        if self.request or schedule.saves_state(self.settings, step):
+            self.requests.restart_clock()
+        else:
+            del items["optimizer"]
+        with self.stopwatch.aside("save_seconds"):
+            if self.metrics:
+                self.metrics.flush()
+            self.saver.save(step, items, dataclasses.asdict(self.progress))
+        if self.request == Request.SAVE:
+            self.request = Request.NONE

@@ -1,0 +1,68 @@
+"""A run's running totals. They are saved with each checkpoint, so a resumed run's log goes on unbroken."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0  # Real target tokens.
+    flops: float = 0.0  # Counted from the model's matrix products.
+    priced_flops: float = 0.0  # Time x devices x rate, as in Table 2.
+    seconds: float = 0.0  # In the loop, the three below included.
+    compile_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    save_seconds: float = 0.0
+    # Since the last line of the log.
+    window_loss: float = 0.0
+    window_tokens: int = 0
+    window_flops: float = 0.0
+    window_seconds: float = 0.0
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Progress":
+        return cls(**{field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record})
+
+    def add_step(self, loss: float, tokens: int, flops: float) -> None:
+        self.tokens += tokens
+        self.flops += flops
+        self.window_loss += loss * tokens
+        self.window_tokens += tokens
+        self.window_flops += flops
+
+    def close_window(self) -> dict[str, float]:
+        """The means since the last call, and the totals."""
+        line = {
+            "step": self.step,
+            "loss": self.window_loss / self.window_tokens,
+            "tokens_per_second": self.window_tokens / self.window_seconds,
+            "flops_per_second": self.window_flops / self.window_seconds,
+        }
+        self.window_loss, self.window_tokens, self.window_flops, self.window_seconds = 0.0, 0, 0.0, 0.0
+        return line | {name: value for name, value in vars(self).items() if not name.startswith("window_")}
+
+
+class Stopwatch:
+    """Books the time that passes to a `Progress`."""
+
+    def __init__(self, progress: Progress, flops_per_second: float) -> None:
+        self._progress, self._rate, self._last = progress, flops_per_second, time.perf_counter()
+
+    def book(self, account: str = "window_seconds") -> None:
+        now, progress = time.perf_counter(), self._progress
+        seconds, self._last = now - self._last, now
+        setattr(progress, account, getattr(progress, account) + seconds)
+        progress.seconds += seconds
+        progress.priced_flops += seconds * self._rate
+
+    @contextlib.contextmanager
+    def aside(self, account: str) -> Iterator[None]:
+        """Time that is lost to training, and left out of its speed."""
+        self.book()
+        yield
+        self.book(account)

@@ -1,0 +1,63 @@
+"""How one host asks all of them to save or to stop.
+
+A request rides into the training step, and the highest comes out in its report. Every host reads
+that report at the same point, so they all act at the same step, at no extra exchange.
+"""
+
+import contextlib
+import enum
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer.sharding import by_device
+
+
+class Request(enum.IntEnum):
+    NONE = 0
+    SAVE = 1
+    STOP = 2
+
+
+class Requests:
+    def __init__(self, mesh: Mesh, save_minutes: float) -> None:
+        self._seconds = 60 * save_minutes or float("inf")
+        self._signalled = False
+        self._on_devices = {
+            request: jax.make_array_from_callback(
+                (mesh.size,), by_device(mesh), np.full(mesh.size, request, np.int32).__getitem__
+            )
+            for request in Request
+        }
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._due = time.monotonic() + self._seconds
+
+    def mine(self) -> Request:
+        return Request.STOP if self._signalled else Request.SAVE if time.monotonic() >= self._due else Request.NONE
+
+    def on_devices(self) -> jax.Array:
+        return self._on_devices[self.mine()]
+
+    @contextlib.contextmanager
+    def from_signals(self) -> Iterator[None]:
+        """Turns SIGTERM and Ctrl-C into a request to stop. A second Ctrl-C does not wait."""
+
+        def handle(number: int, _: object) -> None:
+            if self._signalled and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signalled = True
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        before = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

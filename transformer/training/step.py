@@ -1,0 +1,124 @@
+"""One update, compiled for a mesh."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from transformer.config import Config
+from transformer.data.batches import Batch, Shape
+from transformer.model.dropout import Noise
+from transformer.model.layers import product_dtype
+from transformer.model.likelihood import smoothed_cross_entropy
+from transformer.model.transformer import Packed, Transformer, abstract_variables, initial_variables
+from transformer.sharding import by_device, by_rows, parameter_shardings, replicated, row_shards
+from transformer.training.optimizer import make_optimizer
+
+# Tokens whose logits a device holds at once. A CPU wants them in its cache.
+LOSS_CHUNK_ON_CPU, LOSS_CHUNK = 512, 8192
+
+
+class State(NamedTuple):
+    params: Any
+    optimizer: Any
+
+
+class Report(NamedTuple):
+    loss: Array  # The mean over the step's real target tokens.
+    gradient_norm: Array
+    learning_rate: Array
+    request: Array  # The highest that any host made: see `training.requests`.
+
+
+class Trainer:
+    """The model, its optimizer and their place on a mesh. It needs no data and no real devices."""
+
+    def __init__(self, config: Config, model: Transformer, mesh: Mesh) -> None:
+        self.config, self.model, self.mesh = config, model, mesh
+        self._optimizer, self._schedule = make_optimizer(config)
+        variables = abstract_variables(model)
+        params, self._stored = nn.unbox(variables), parameter_shardings(variables, mesh)
+        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
+        self._in_use = parameter_shardings(variables, mesh, without="fsdp")
+        shapes = State(params, jax.eval_shape(self._optimizer.init, params))
+        optimizer_shardings = optax.tree_map_params(
+            self._optimizer, lambda _, sharding: sharding, shapes.optimizer, self._stored,
+            transform_non_params=lambda _: replicated(mesh),
+        )  # fmt: skip
+        self._shardings = State(self._stored, optimizer_shardings)
+        self.abstract_state: State = jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, self._shardings
+        )
+
+    def initial_state(self) -> State:
+        def initialize(key: Array) -> State:
+            params = nn.unbox(initial_variables(self.model, key))
+            return State(params, self._optimizer.init(params))
+
+        return jax.jit(initialize, out_shardings=self._shardings)(jax.random.key(self.config.seed))
+
+    def padded_rows(self, shape: Shape) -> int:
+        """Empty rows fill a batch up until it divides among the devices and the accumulation steps."""
+        multiple = row_shards(self.mesh) * self.config.train.accumulation
+        return -(-shape.rows // multiple) * multiple
+
+    def lower(self, shape: Shape) -> jax.stages.Lowered:
+        """`step` for one shape of batch, with the state donated."""
+
+        def integers(*sizes: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(
+                sizes, jnp.int32, sharding=by_rows(self.mesh) if sizes else replicated(self.mesh)
+            )
+
+        rows = self.padded_rows(shape)
+        source, target = integers(rows, shape.source_length), integers(rows, shape.target_length)
+        batch = Batch((source,) * 3, (target,) * 3, target, integers(rows))  # type: ignore[arg-type]
+        requests = jax.ShapeDtypeStruct((self.mesh.size,), jnp.int32, sharding=by_device(self.mesh))
+        step = jax.jit(self.step, donate_argnums=0, out_shardings=(self._shardings, replicated(self.mesh)))
+        return step.lower(self.abstract_state, batch, integers(), requests)
+
+    def step(self, state: State, batch: Batch, step: Array, requests: Array) -> tuple[State, Report]:
+        loss, gradients = self.loss_and_gradients(state.params, batch, step)
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+        rate = jnp.asarray(self._schedule(state.optimizer["rate"].count))
+        report = Report(loss, optax.tree.norm(gradients), rate, requests.max())
+        return State(optax.apply_updates(state.params, updates), optimizer), report
+
+    def loss_and_gradients(self, params: Any, batch: Batch, step: Array) -> tuple[Array, Any]:
+        """Means over all real target tokens, however the batch is divided."""
+        # Gathering FSDP's shards first leaves the compiler one sensible way to shard the activations: by rows.
+        params = jax.lax.with_sharding_constraint(params, self._in_use)
+        tokens, pieces = jnp.maximum((batch.labels != 0).sum(), 1), self.config.train.accumulation
+
+        def of_piece(piece: Batch) -> tuple[Array, Any]:
+            return jax.value_and_grad(lambda params: self._total_loss(params, piece, step) / tokens)(params)
+
+        if pieces == 1:
+            loss, gradients = of_piece(batch)
+        else:
+            # Piece i is every i-th row, so each stays on its device.
+            split = jax.tree.map(lambda x: x.reshape(-1, pieces, *x.shape[1:]).swapaxes(0, 1), batch)
+            zero = jnp.zeros(()), optax.tree.zeros_like(params)
+            (loss, gradients), _ = jax.lax.scan(
+                lambda total, x: (optax.tree.add(total, of_piece(x)), None), zero, split
+            )
+        return loss, jax.lax.with_sharding_constraint(gradients, self._stored)
+
+    def _total_loss(self, params: Any, batch: Batch, step: Array) -> Array:
+        batch = jax.lax.with_sharding_constraint(batch, by_rows(self.mesh))
+        model = self.model.bind({"params": params})
+        hidden = model.hidden(
+            Packed(*batch.source), Packed(*batch.target), Noise.of(self.config.seed, step, batch.rows)
+        )
+        smoothing, dtype = self.config.train.label_smoothing, product_dtype(self.model.config)
+        chunks = self._loss_chunks(*batch.labels.shape)
+        return smoothed_cross_entropy(hidden, model.output_matrix(), batch.labels, smoothing, dtype, chunks)
+
+    def _loss_chunks(self, rows: int, length: int) -> int:
+        most = LOSS_CHUNK_ON_CPU if self.mesh.devices.flat[0].platform == "cpu" else LOSS_CHUNK
+        tokens = rows * length // row_shards(self.mesh)
+        return next((n for n in range(1, length) if length % n == 0 and tokens <= n * most), length)
