@@ -31,5 +31,5 @@ def get_config() -> ConfigDict:
     config.data.vocab_size = 4000
     config.model.update(encoder_layers=3, decoder_layers=3, d_model=128, d_ff=512, heads=4, dropout=0.15)
     config.optimizer.update(warmup_steps=300, rate_scale=0.8)
-    config.train.update(steps=3400, batch_tokens=2000, eval_every=1000, checkpoint_every=100)
+    config.train.update(steps=3000, batch_tokens=2000, eval_every=1000, checkpoint_every=100)
     return config

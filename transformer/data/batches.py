@@ -57,12 +57,12 @@ def _round_up(length: float, multiple: int) -> int:
 
 
 def _usual_size(histogram: Histogram) -> tuple[int, int]:
-    """Rows that hold 99% of the pairs, and two and a half average ones. The side with fewer tokens is shorter."""
+    """Rows that hold 99% of the pairs, and two average ones with room to spare. The side with fewer tokens is shorter."""
     mean = histogram.counts @ histogram.lengths / histogram.counts.sum()
     needed = (histogram.lengths * mean.max() / mean).max(axis=1)
     order = np.argsort(needed, kind="stable")
     covered = np.cumsum(histogram.counts[order]) / histogram.counts.sum()
-    length = _round_up(max(needed[order][np.argmax(covered >= 0.99)], 2.5 * mean.max()), 8)
+    length = _round_up(max(needed[order][np.argmax(covered >= 0.99)], 2.2 * mean.max()), 8)
     source, target = (_round_up(length * side / mean.max() - 0.5, 4) for side in mean)
     return source, target
 

@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config import ModelConfig
 from transformer.model.dropout import Noise, dropout
-from transformer.model.layers import Linear, product_dtype
+from transformer.model.layers import Linear, product_dtype, softmax
 from transformer.model.products import einsum
 
 MASKED = -1e9  # Finite, so that a query with nothing to see gives no NaN.
@@ -28,7 +27,7 @@ def attend(
     """Equation 1: softmax(QK^T / sqrt(d_k))V, over the keys that `mask` allows."""
     dtype = product_dtype(config)
     scores = einsum("bhqe,bhke->bhqk", queries * config.d_k**-0.5, memory.keys, dtype)
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
+    weights = softmax(jnp.where(mask[:, None], scores, MASKED))
     return einsum("bhqk,bhke->bhqe", dropout(weights, config.attention_dropout, noise), memory.values, dtype)
 
 

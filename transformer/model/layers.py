@@ -39,11 +39,20 @@ class Linear(nn.Module):
         kernel = self.param("kernel", nn.with_partitioning(glorot, names))
         bias = self.param("bias", nn.with_partitioning(nn.initializers.zeros, names[rank:]), shape[rank:])
         y = einsum("ni,io->no", x.reshape(-1, fan_in), kernel.reshape(fan_in, fan_out), self.dtype)
-        return y.reshape(x.shape[:-rank] + shape[rank:]) + bias
+        return (y + bias.ravel()).reshape(x.shape[:-rank] + shape[rank:])
 
 
 def layer_norm(name: str) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon=LAYER_NORM_EPSILON, use_fast_variance=False, name=name)
+
+
+@jax.custom_jvp
+def softmax(scores: Float[Array, "... k"]) -> Float[Array, "... k"]:
+    """`jax.nn.softmax`, with a derivative that needs only its result."""
+    return jax.nn.softmax(scores)
+
+
+softmax.defjvps(lambda change, weights, _: weights * (change - (weights * change).sum(-1, keepdims=True)))
 
 
 class FeedForward(nn.Module):
