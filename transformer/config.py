@@ -66,6 +66,9 @@ class ModelConfig:
     dtype: str = setting(
         "auto", "Inputs of matrix products. `auto` takes the faster.", choices=("auto", "float32", "bfloat16")
     )
+    attention_kernel: str = setting(
+        "plain", "`cudnn` fuses attention on NVIDIA GPUs. Not yet timed.", choices=("plain", "cudnn"), free=True
+    )
     remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.", free=True)
 
     def __post_init__(self) -> None:
@@ -77,6 +80,12 @@ class ModelConfig:
                         "Change one of them, or set model.d_k and model.d_v."
                     )
                 object.__setattr__(self, name, self.d_model // self.heads)
+        fusable = self.d_k == self.d_v <= 128 and self.d_k % 8 == 0 and not self.attention_dropout
+        if self.attention_kernel == "cudnn" and (not fusable or self.dtype == "float32"):
+            raise UserError(
+                "model.attention_kernel=cudnn needs bfloat16, no attention dropout, and d_k = d_v, a multiple of 8 "
+                "up to 128. Use model.attention_kernel=plain."
+            )
 
 
 @dataclass(frozen=True)
@@ -134,7 +143,7 @@ class MeshConfig:
 @dataclass(frozen=True)
 class PublishedConfig:
     name: str = setting("", "The published system that this config follows. Empty: none.", free=True)
-    test_set: str = setting("", "Where it was scored, such as `newstest2014`.", free=True)
+    test_set: str = setting("", "Where it was scored, such as `newstest2014 en-de`.", free=True)
     metric: str = setting(
         "sacrebleu", "Which BLEU it reports.", choices=("sacrebleu", "tokenized_bleu", "compound_split_bleu"), free=True
     )

@@ -11,7 +11,7 @@ class NotPrepared(UserError):
     def __init__(self, command: str = "python -m transformer prepare --config=...") -> None:
         super().__init__(
             "the data is not prepared, and every host would idle meanwhile. Pass --prepare_here to go on, "
-            f"or on any cheap machine that shares data.cache_dir, run: {command}"
+            f"or on any cheap machine that shares data.dir and data.cache_dir with them, run: {command}"
         )
 
 

@@ -41,6 +41,8 @@ def train(
     if config.train.deterministic:
         hardware.use_deterministic_kernels()
     hardware.announce_cpu_fallback()
+    if config.model.attention_kernel == "cudnn" and jax.default_backend() != "gpu":
+        raise UserError("model.attention_kernel=cudnn needs an NVIDIA GPU. Use model.attention_kernel=plain here.")
     scores.check_language(config.data.target_language)
     folder = RunFolder(workdir)
     with folder.locked() if is_first_host() else contextlib.nullcontext():
@@ -87,6 +89,8 @@ def _train(config: Config, folder: RunFolder, allow_changes: bool, prepare_here:
         facts = {"vocab_size": len(data.tokenizer), "row_shapes": shapes, "data_digest": data.digest}
         folder.describe(config, data.tokenizer, splits, **facts)
     wait_for_hosts("run folder written")
+    if not all(from_every_host(folder.exists())):
+        raise UserError(f"not every host sees {folder.path}. Put --workdir on a shared file system, or on gs://")
     run_training(trainer, batches, folder, data.tokenizer, splits["dev"])
     return splits["test"]
 

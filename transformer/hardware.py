@@ -1,11 +1,9 @@
 """What this machine is, and how to get the most from it."""
 
-import ctypes
 import dataclasses
 import functools
 import logging
 import os
-import platform
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax._src import hardware_utils
 
+from transformer.allocator import keep_freed_memory
 from transformer.config import ModelConfig
 from transformer.data.download import local_cache
 from transformer.errors import UserError
@@ -92,16 +91,10 @@ def announce_cpu_fallback() -> None:
         )
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each step's temporaries back to the kernel, which can halve a CPU's speed."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL("libc.so.6").mallopt(option, value)
-
-
-def cache_compilations(data_cache_dir: str = "") -> None:
-    """Keeps compiled programs beside the prepared data, where all hosts can share them, unless JAX has a place."""
+def tune_process(data_cache_dir: str = "") -> None:
+    """The commands' process-wide settings. Compiled programs go beside the prepared data, which hosts share."""
+    if not has_accelerator() or os.environ.get("JAX_PLATFORMS") == "cpu":
+        keep_freed_memory()
     if not jax.config.jax_compilation_cache_dir:
         folder = os.path.expanduser(data_cache_dir).rstrip("/") or local_cache()
         jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")

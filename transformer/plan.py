@@ -156,7 +156,7 @@ def describe(figures: dict[str, Any]) -> str:
         collectives = ", ".join(f"{count} {name}" for name, count in figures["collectives"].items()) or "none"
         lines += [
             "",
-            f"Compiled for {figures['topology']}: {figures['chips']} chips, {figures['rows_per_device']} rows each. It fits.",
+            f"It fits on {figures['topology']}: {figures['chips']} chips, {figures['rows_per_device']} rows each.",
             f"memory       {figures['bytes_per_device'] / 2**30:.2f} GiB a chip, "
             f"of which weights and optimizer {figures['state_bytes_per_device'] / 2**30:.2f}",
             f"collectives  {collectives}",

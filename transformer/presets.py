@@ -21,7 +21,9 @@ def paper_base(source: str, target: str) -> ConfigDict:
     config.data.update(source_language=source, target_language=target, row_length=256)
     config.data.update(train=f"{dataset}:train", dev=f"{dataset}:validation", test=f"{dataset}:test")
     config.train.save_state_every = 25_000  # The clock saves in between.
-    config.published.update(name="Table 2, Transformer (base model)", test_set="newstest2014", flops=3.3e18)
+    config.published.update(
+        name="Table 2, Transformer (base model)", test_set=f"newstest2014 {source}-{target}", flops=3.3e18
+    )
     if target == "de":
         config.data.expected_pairs = 4_500_000
         config.published.update(metric="compound_split_bleu", bleu=27.3)

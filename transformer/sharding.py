@@ -8,12 +8,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer.config import MeshConfig
 from transformer.errors import UserError
 
+_AXES = "data", "fsdp", "tensor"
 # From the model's logical axes to the mesh's. An axis that is not here, or does not divide, is replicated.
 MESH_AXES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
@@ -36,8 +37,16 @@ def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    names = ("data", "fsdp", "tensor")
-    return jax.make_mesh(mesh_shape(config, len(devices)), names, (jax.sharding.AxisType.Auto,) * 3, devices=devices)
+    shape = mesh_shape(config, len(devices))
+    # Only one TPU slice is a torus. Elsewhere, the devices' own order keeps the inner axes inside a host.
+    if devices[0].platform == "tpu" and len({getattr(device, "slice_index", 0) for device in devices}) == 1:
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), _AXES)
+    return Mesh(np.reshape(devices, shape), _AXES)
+
+
+def local_mesh() -> Mesh:
+    """This host's devices, for work that needs no other host."""
+    return Mesh(np.reshape(jax.local_devices(), (-1, 1, 1)), _AXES)  # type: ignore[arg-type]
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -98,9 +107,9 @@ def from_every_host(value: Any) -> list[Any]:
 
 
 def copy_to_each_host(tree: Any, mesh: Mesh) -> Any:
-    """The whole of every array on each of this host's devices, for work that needs no other host."""
+    """The whole of every array on each of this host's devices."""
     whole = jax.jit(_identity, out_shardings=replicated(mesh))(tree)
-    here = replicated(make_mesh(MeshConfig(), jax.local_devices()))
+    here = replicated(local_mesh())
     return jax.tree.map(lambda array: jax.device_put(array.addressable_data(0), here), whole)
 
 

@@ -29,8 +29,7 @@ def run_train(flags: Namespace) -> None:
     from transformer import hardware
     from transformer.cluster import join_cluster
 
-    hardware.keep_freed_memory()
-    hardware.cache_compilations(config.data.cache_dir)
+    hardware.tune_process(config.data.cache_dir)
     if config.train.deterministic:
         hardware.use_deterministic_kernels()
     join_cluster(flags.coordinator, flags.processes, flags.process_id)
@@ -143,7 +142,7 @@ def run_score(flags: Namespace) -> None:
 def run_export(flags: Namespace) -> None:
     from transformer.export.ctranslate2 import export
 
-    export(_translator(flags.workdir, flags.overrides), Path(flags.output))
+    export(_translator(flags.workdir, flags.overrides), _local_path(flags.output))
     print(flags.output)
 
 
@@ -157,8 +156,7 @@ def _translator(workdir: str, overrides: dict[str, Any]) -> "Translator":
     from transformer import hardware
     from transformer.decoding.translator import Translator
 
-    hardware.keep_freed_memory()
-    hardware.cache_compilations()
+    hardware.tune_process()
     hardware.announce_cpu_fallback()
     return Translator.load(workdir, overrides)
 
@@ -176,6 +174,12 @@ def _test_set(flags: Namespace) -> "list[Pair]":
     return pairs
 
 
+def _local_path(name: str) -> Path:
+    if "://" in name:
+        raise UserError(f"--output={name} is not a local path. Write it locally, then copy it.")
+    return Path(name).expanduser()
+
+
 @contextlib.contextmanager
 def _output(name: str | None) -> Iterator[TextIO]:
     """A file takes the place of an old one only once it is whole, so it may even be the input."""
@@ -184,8 +188,9 @@ def _output(name: str | None) -> Iterator[TextIO]:
         return
     from xopen import xopen
 
-    path = Path(name).expanduser()
-    is_special = path.is_symlink() or (path.exists() and not path.is_file())  # Such as /dev/stdout.
+    path = _local_path(name)
+    is_special = path.parts[:2] in (("/", "dev"), ("/", "proc")) or (path.exists() and not path.is_file())
+    path = path if is_special else path.resolve()
     draft = path if is_special else path.with_name(f".{os.getpid()}.{path.name}")
     if not path.parent.is_dir():
         raise UserError(f"the folder {path.parent} does not exist. Create it, or change --output.")

@@ -45,6 +45,7 @@ def _set_up_output() -> None:
     for library in ("absl", "asyncio", "sacrebleu"):
         logging.getLogger(library).disabled = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Buckets go through gcsfs, whether or not TensorFlow is installed.
 
 
 def _fail(message: object, code: int) -> int:

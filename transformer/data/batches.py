@@ -57,7 +57,7 @@ def _round_up(length: float, multiple: int) -> int:
 
 
 def _usual_size(histogram: Histogram) -> tuple[int, int]:
-    """Rows that hold 99% of the pairs, and two average ones with room to spare. The side with fewer tokens is shorter."""
+    """Rows that hold 99% of the pairs, and over two average ones. The side with fewer tokens is shorter."""
     mean = histogram.counts @ histogram.lengths / histogram.counts.sum()
     needed = (histogram.lengths * mean.max() / mean).max(axis=1)
     order = np.argsort(needed, kind="stable")

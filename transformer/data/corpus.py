@@ -13,7 +13,7 @@ from transformer.config import DataConfig
 from transformer.data.download import download_if_missing
 from transformer.data.synthetic import SyntheticCorpus
 from transformer.data.table import read_table
-from transformer.data.text import Pair, align, read_lines
+from transformer.data.text import Pair, align, open_binary, read_lines
 from transformer.data.tfds import TfdsCorpus
 from transformer.errors import UserError
 
@@ -47,7 +47,7 @@ class Table:
     languages: tuple[str, str]
 
     def pairs(self) -> Iterator[Pair]:
-        return read_table(self.path, *self.languages)
+        return read_table(self.path, self.languages)
 
     def fingerprint(self) -> str:
         return _file_hash(self.path)
@@ -118,5 +118,5 @@ def _find_file(name: str, config: DataConfig) -> epath.Path:
 
 
 def _file_hash(path: epath.Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+    with open_binary(path) as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -8,6 +8,7 @@ import json
 import logging
 import random
 import shutil
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ class Summary:
     tokenized: int = 0  # How many of those are done.
     dropped: dict[str, int] = field(default_factory=dict)
     file_sizes: list[int] = field(default_factory=lambda: [0] * len(FILES))
+    file_crcs: list[int] = field(default_factory=lambda: [0] * len(FILES))
     digest: str = ""  # Of the vocabulary and every token, however the text was stored.
 
     def save(self, folder: Path) -> None:
@@ -94,7 +96,7 @@ class DataCache:
             self._create()
         try:
             summary, tokenizer = Summary.load(self.folder), Tokenizer((self.folder / _TOKENIZER).read_bytes())
-            is_whole = _file_sizes(self.folder) == summary.file_sizes
+            is_whole = [_crc(self.folder / name) for name in FILES] == summary.file_crcs
         except (FileNotFoundError, ValueError, RuntimeError):
             is_whole = False
         if not is_whole:
@@ -135,8 +137,9 @@ def _copy(source: epath.PathLike, destination: epath.PathLike) -> None:
         shutil.copyfileobj(reader, writer, 2**24)
 
 
-def _file_sizes(folder: Path) -> list[int]:
-    return [(folder / name).stat().st_size for name in FILES]
+def _crc(path: Path) -> int:
+    with path.open("rb") as file:
+        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
 
 
 def _usable_pairs(corpus: Corpus, config: DataConfig, dropped: Counter[str]) -> Iterator[Pair]:
@@ -196,11 +199,12 @@ def _tokenize(corpus: Corpus, config: DataConfig, folder: Path) -> None:
         while chunk := list(itertools.islice(pairs, CHUNK_PAIRS)):
             encoded = zip(*(tokenizer.encode(side) for side in zip(*chunk, strict=True)), strict=True)
             store = TokenStore.of([(s, t) for s, t in encoded if max(len(s), len(t)) < config.max_length])
-            store.append_to(folder, len(tokenizer))
+            for index, block in enumerate(store.append_to(folder, len(tokenizer))):
+                summary.file_sizes[index] += len(block)
+                summary.file_crcs[index] = zlib.crc32(block, summary.file_crcs[index])
             summary.digest = hashlib.sha256(summary.digest.encode() + store.tokens.astype("<u4").tobytes()).hexdigest()
             summary.tokenized += len(chunk)
             summary.dropped[too_long] = summary.dropped.get(too_long, 0) + len(chunk) - len(store)
-            summary.file_sizes = _file_sizes(folder)
             summary.save(folder)
             bar.update(len(chunk))
     if not any(summary.file_sizes):

@@ -40,15 +40,18 @@ class TokenStore:
         )
         return cls(tokens, starts, lengths.reshape(-1, 2))
 
-    def append_to(self, folder: Path, vocab_size: int) -> None:
+    def append_to(self, folder: Path, vocab_size: int) -> list[bytes]:
+        """Returns what it added to each of the `FILES`."""
         dtypes = _dtypes(vocab_size)
         tokens_before = (folder / FILES[0]).stat().st_size // np.dtype(dtypes[0]).itemsize
         arrays = self.tokens, self.starts + tokens_before, self.lengths
-        for name, dtype, array in zip(FILES, dtypes, arrays, strict=True):
+        blocks = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, dtypes, strict=True)]
+        for name, block in zip(FILES, blocks, strict=True):
             with (folder / name).open("ab") as file:
-                file.write(array.astype(dtype).tobytes())
+                file.write(block)
                 file.flush()
                 os.fsync(file.fileno())
+        return blocks
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -1,12 +1,14 @@
 """Lines of UTF-8 text, from plain or compressed files."""
 
 import codecs
+import contextlib
+import io
 import itertools
 import lzma
 import shlex
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from etils import epath
 from xopen import xopen
@@ -21,10 +23,31 @@ def fold_whitespace(text: str) -> str:
     return " ".join(text.split())
 
 
+class _RemoteFile(io.RawIOBase):
+    """A bucket's file has `read`, but not the rest of what Python's own readers call."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._file.read(len(buffer))
+        buffer[: len(block)] = block
+        return len(block)
+
+
+@contextlib.contextmanager
+def open_binary(path: epath.PathLike) -> Iterator[io.BufferedReader]:
+    with epath.Path(path).expanduser().open("rb") as file:
+        yield file if isinstance(file, io.BufferedReader) else io.BufferedReader(_RemoteFile(file), 2**22)
+
+
 def read_lines(path: epath.PathLike) -> Iterator[str]:
     """The lines of a file, which may be compressed with gzip, bzip2 or xz."""
     try:
-        with epath.Path(path).open("rb") as stored, xopen(stored, "rb", threads=0) as stream:
+        with open_binary(path) as stored, xopen(stored, "rb", threads=0) as stream:
             yield from split_lines(stream, str(path))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None

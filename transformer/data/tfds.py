@@ -14,7 +14,7 @@ from typing import Any
 import google_crc32c
 from etils import epath
 
-from transformer.data.text import MAX_LINE_BYTES, Pair
+from transformer.data.text import MAX_LINE_BYTES, Pair, open_binary
 from transformer.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ class TfdsCorpus:
         """A prepared data set never changes, so each shard's size and first bytes stand for gigabytes in a bucket."""
         digest = hashlib.sha256()
         for path, first, count in self._shards:
-            with path.open("rb") as file:
-                digest.update(f"{first} {count} {path.stat().length}".encode() + file.read(2**20))  # type: ignore[operator]
+            with open_binary(path) as file:
+                digest.update(f"{first} {count} {path.stat().length}".encode() + file.read(2**20))
         return digest.hexdigest()
 
     def _newest_version(self) -> epath.Path | None:
@@ -117,10 +117,10 @@ def _damaged(path: epath.Path) -> UserError:
 
 def _tfrecords(path: epath.Path) -> Iterator[bytes]:
     """A record is its length in 8 bytes, then its payload, each followed by a masked CRC-32C."""
-    with path.open("rb") as file:
+    with open_binary(path) as file:
 
         def read_checked(size: int) -> bytes:
-            block: Any = file.read(size + 4)
+            block = file.read(size + 4)
             crc = google_crc32c.value(block[:size])
             masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
             if block[size:] != masked.to_bytes(4, "little"):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
-from transformer.config import Config, MeshConfig
+from transformer.config import Config
 from transformer.data.tokenizer import Tokenizer
 from transformer.decoding.batching import Search
 from transformer.errors import UserError
@@ -15,9 +15,11 @@ from transformer.hardware import settle_dtype
 from transformer.model.transformer import Transformer
 from transformer.runs.folder import RunFolder
 from transformer.runs.weights import load_weights
-from transformer.sharding import make_mesh, replicated
+from transformer.sharding import local_mesh, replicated
 
 log = logging.getLogger(__name__)
+
+_ANYWHERE = {"model.attention_kernel": "plain"}  # A run that trained on a GPU must translate without one.
 
 
 class Translation(NamedTuple):
@@ -31,8 +33,8 @@ class Translator:
     def __init__(self, config: Config, tokenizer: Tokenizer, params: Any, steps: Iterable[int] = ()) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.steps = list(steps)  # The checkpoints behind the weights.
-        self.model = Transformer(settle_dtype(config.model), len(tokenizer))
-        self.mesh = make_mesh(MeshConfig(), jax.local_devices())
+        self.model = Transformer(settle_dtype(config.override(_ANYWHERE).model), len(tokenizer))
+        self.mesh = local_mesh()
         self.params = jax.device_put(params, replicated(self.mesh))
         longest = config.decode.max_length
         if config.model.positions == "learned":
@@ -46,7 +48,7 @@ class Translator:
             if not name.startswith("decode.") and name != "model.dtype":
                 raise UserError(f"{name} is fixed by the run. Only decode.* and model.dtype can be changed here.")
         folder = RunFolder(workdir)
-        config, tokenizer = folder.config().override(overrides or {}), folder.tokenizer()
+        config, tokenizer = folder.config().override({**(overrides or {}), **_ANYWHERE}), folder.tokenizer()
         return cls(config, tokenizer, *load_weights(folder, config, Transformer(config.model, len(tokenizer))))
 
     def translate(self, lines: Iterable[str]) -> list[str]:

@@ -6,10 +6,10 @@ from transformer.config import PublishedConfig
 
 # `references_digest` of the WMT organisers' full reference files.
 TEST_SETS = {
-    "9f4640f335c9595e": "newstest2013",  # German, 3,000 lines.
-    "38df3bc1d86bfe3e": "newstest2013",  # French.
-    "6e48dd147323f255": "newstest2014",  # German, 3,003 lines. The filtered release has 2,737 and is another set.
-    "1a4be6d1303d43a7": "newstest2014",  # French.
+    "9f4640f335c9595e": "newstest2013 en-de",  # 3,000 lines.
+    "38df3bc1d86bfe3e": "newstest2013 en-fr",
+    "6e48dd147323f255": "newstest2014 en-de",  # 3,003 lines. The filtered release has 2,737 and is another set.
+    "1a4be6d1303d43a7": "newstest2014 en-fr",
 }
 
 

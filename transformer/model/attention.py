@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config import ModelConfig
 from transformer.model.dropout import Noise, dropout
+from transformer.model.fused_attention import with_kernel
 from transformer.model.layers import Linear, product_dtype, softmax
 from transformer.model.products import einsum
 
@@ -21,6 +22,7 @@ class Memory(NamedTuple):
     values: Float[Array, "b h k e"]
 
 
+@with_kernel
 def attend(
     queries: Float[Array, "b h q e"], memory: Memory, mask: Bool[Array, "b q k"], config: ModelConfig, noise: Noise
 ) -> Float[Array, "b h q e"]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from transformer.sharding import from_every_host, is_first_host, wait_for_hosts
 log = logging.getLogger(__name__)
 
 Items = dict[str, Any]  # "params", and in a resumable checkpoint "optimizer": trees of arrays.
+_NOT_DAMAGE = "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXH|PermissionError|MemoryError"
 
 
 class Damaged(Exception):
@@ -43,7 +45,9 @@ def _by_name(items: Items) -> dict[str, Any]:
 
 
 def _checksums(items: Items) -> dict[str, tuple[Any, Any]]:
-    return jax.device_get({name: _checksum(array) for name, array in _by_name(items).items()})
+    # CPUs run independent programs in any order, and would deadlock in each other's collectives.
+    in_turn = jax.block_until_ready if jax.default_backend() == "cpu" else lambda sums: sums
+    return jax.device_get({name: in_turn(_checksum(array)) for name, array in _by_name(items).items()})
 
 
 def _crc(record: dict[str, Any]) -> int:
@@ -52,7 +56,9 @@ def _crc(record: dict[str, Any]) -> int:
 
 def saved_steps(folder: RunFolder) -> list[int]:
     names = [path.name for path in folder.checkpoints.iterdir()] if folder.checkpoints.exists() else []
-    return sorted(int(name) for name in names if name.isdigit())
+    steps = sorted(int(name) for name in names if name.isdigit())
+    # A bucket has no atomic rename, so there Orbax saves in place and adds this file last.
+    return [step for step in steps if folder.is_local or (folder.checkpoints / f"{step}/commit_success.txt").exists()]
 
 
 def read_progress(folder: RunFolder, step: int) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def restore(folder: RunFolder, step: int, wanted: Items) -> Items:
                 f"checkpoint {step} of {folder.path} is of another model: {name} is {had} there and {has} here. "
                 "Use the code and the config.json that it was trained with."
             )
-    failed, items = False, {}
+    failure, items = "", {}
     try:
         for item, tree in wanted.items():
             # The bare handler has no barrier, where a host that read well would wait for one that failed.
@@ -91,10 +97,12 @@ def restore(folder: RunFolder, step: int, wanted: Items) -> Items:
             items[item] = ocp.StandardCheckpointHandler().restore(path, args=ocp.args.StandardRestore(tree))
     except jax.errors.JaxRuntimeError:
         raise  # Such as a full device, which is no fault of the checkpoint's.
-    except Exception:  # Orbax raises this very class for a truncated file.
-        failed = True
-    if any(from_every_host(failed)):
-        raise Damaged("its arrays cannot be read")
+    except Exception as error:  # Orbax raises this very class for a truncated file.
+        failure = f"{error.__cause__ or error!r}"
+    if failure := max(from_every_host(failure)):
+        if re.search(_NOT_DAMAGE, failure):
+            raise UserError(f"cannot read checkpoint {step} of {folder.path}: {failure:.200}. Fix that, and try again.")
+        raise Damaged(f"its arrays cannot be read ({failure:.120})")
     for name, (checksum, _) in _checksums(items).items():
         if checksum != stored[name]["checksum"]:
             raise Damaged(f"{name} fails its checksum")
@@ -103,7 +111,7 @@ def restore(folder: RunFolder, step: int, wanted: Items) -> Items:
 
 def resume(folder: RunFolder, wanted: Items) -> tuple[Items, dict[str, Any]] | None:
     """The newest whole resumable checkpoint and its progress. Those after it are cleared out of the way."""
-    found, damaged, ahead = None, [], []
+    found, damaged, ahead = None, {}, []
     for step in reversed(saved_steps(folder)):
         try:
             record = read_progress(folder, step)
@@ -112,15 +120,19 @@ def resume(folder: RunFolder, wanted: Items) -> tuple[Items, dict[str, Any]] | N
                 break
             ahead.append(step)  # Weights only. Training is about to write them again.
         except Damaged as reason:
-            log.warning(
-                f"checkpoint {folder.checkpoints / str(step)} is damaged: {reason}. It goes to {folder.damaged}"
-            )
-            damaged.append(step)
+            damaged[step] = reason
+    if found is None and len(damaged) > 1:  # So much damage more likely has one cause, which may pass.
+        raise UserError(
+            f"no checkpoint in {folder.checkpoints} can be resumed from; for the newest, {damaged[max(damaged)]}. "
+            "Restore them, or move that folder away to start again."
+        )
     wait_for_hosts("checkpoints read")
     if is_first_host():
-        for step in damaged:
-            folder.damaged.mkdir(exist_ok=True)
-            (folder.checkpoints / str(step)).rename(folder.damaged / f"{step}-{time.time_ns()}")
+        for step, why in damaged.items():
+            log.warning(f"checkpoint {folder.checkpoints / str(step)} is damaged: {why}. It goes to {folder.damaged}")
+            name = f"{step}-{time.time_ns()}"
+            folder.write(folder.damaged / f"{name}.txt", f"{why}\n".encode())  # In a bucket, this makes the folder.
+            (folder.checkpoints / str(step)).rename(folder.damaged / name)
         for step in ahead:
             (folder.checkpoints / str(step)).rmtree()
     wait_for_hosts("checkpoints cleared")

@@ -1,0 +1,28 @@
+"""Times whole commands, as a user meets them."""
+
+import os
+import subprocess
+import sys
+import time
+from typing import IO, Any, NamedTuple
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.seconds:,.1f} s, {self.peak_bytes / 1e9:.2f} GB"
+
+
+def transformer(*arguments: Any) -> list[str]:
+    return [sys.executable, "-m", "transformer", *map(str, arguments)]
+
+
+def measure(command: list[str], output: IO | int = subprocess.DEVNULL, **environment: str) -> Cost:
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=output, env=os.environ | environment)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * (1024 if sys.platform == "linux" else 1))

@@ -1,0 +1,88 @@
+"""Runs contenders in turn, each in its own process, so that a noisy machine slows them all alike."""
+
+import multiprocessing
+import platform
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+from transformer.allocator import keep_freed_memory
+
+# A contender does one piece of work for each item that it yields, and the item is how much that was.
+Contender = Callable[[], Iterator[float]]
+
+
+class Result(NamedTuple):
+    rates: list[float]  # One for each round.
+    warm_up_seconds: float
+    peak_bytes: int
+
+
+def processor() -> str:
+    description = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    facts = [re.search(rf"{name}\s*: (.*)", description) for name in ("model name", "cpu family")]
+    name = ", family ".join(fact[1] for fact in facts if fact) or platform.processor()
+    return f"{name}, {multiprocessing.cpu_count()} cores"
+
+
+def peak_bytes() -> int:
+    if sys.platform == "linux":  # There, `ru_maxrss` starts from the parent's.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _serve(contender: Contender, warm_up: int, connection: Connection) -> None:
+    keep_freed_memory()  # Every contender gets our allocator settings.
+    start, work = time.perf_counter(), contender()
+    for _ in range(warm_up):
+        next(work)
+    connection.send(time.perf_counter() - start)
+    while seconds := connection.recv():
+        start, amount = time.perf_counter(), 0.0
+        while time.perf_counter() - start < seconds:
+            amount += next(work)
+        connection.send(amount / (time.perf_counter() - start))
+    connection.send(peak_bytes())
+
+
+def compete(contenders: dict[str, Contender], rounds: int, seconds: float, warm_up: int) -> dict[str, Result]:
+    context, connections, warm_ups = multiprocessing.get_context("spawn"), {}, {}
+    for name, contender in contenders.items():
+        print(f"Warming up {name}", file=sys.stderr)
+        connections[name], theirs = context.Pipe()
+        context.Process(target=_serve, args=(contender, warm_up, theirs), daemon=True).start()
+        theirs.close()
+        warm_ups[name] = connections[name].recv()
+
+    def ask(name: str, seconds: float) -> float:
+        connections[name].send(seconds)
+        return connections[name].recv()
+
+    rates = [{name: ask(name, seconds) for name in contenders} for _ in range(rounds)]
+    return {name: Result([rate[name] for rate in rates], warm_ups[name], int(ask(name, 0))) for name in contenders}
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    """The median, then the range."""
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def print_table(results: dict[str, Result], unit: str) -> None:
+    """The first contender is ours."""
+    ours = next(iter(results.values()))
+    print(f"{'':<36}{unit:<28}{'ours / this':<24}{'warm-up':>8}{'peak memory':>14}")
+    for name, result in results.items():
+        print(
+            f"{name:<36}{spread(result.rates, 0):<28}{spread(ratios(ours.rates, result.rates)):<24}"
+            f"{result.warm_up_seconds:>6.0f} s{result.peak_bytes / 1e9:>11.2f} GB"
+        )

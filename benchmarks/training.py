@@ -1,0 +1,120 @@
+"""Real target tokens a second in training, beside PyTorch's `nn.Transformer`.
+
+python -m benchmarks.training --model=tiny --corpus=MULTI30K/train [--compile]
+python -m benchmarks.training --model=base --corpus=EUROPARL --language=fr --vocab_size=32000
+"""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+
+from benchmarks.contest import Contender, compete, print_table, processor, ratios, spread
+from transformer.config import Config
+from transformer.data.prepare import DataCache
+
+MODELS = {
+    "tiny": {"encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "heads": 4},
+    "base": {},
+    "big": {"d_model": 1024, "d_ff": 4096, "heads": 16},
+}
+
+
+def ours(config: Config) -> Iterator[float]:
+    """The loop's own feed and step."""
+    from transformer.data.batches import Batches
+    from transformer.hardware import settle_dtype
+    from transformer.model.transformer import Transformer
+    from transformer.sharding import make_mesh
+    from transformer.training.feed import feed
+    from transformer.training.requests import Requests
+    from transformer.training.step import Trainer
+
+    data = DataCache(config.data).load()
+    batches = Batches(data.store, config.train.batch_tokens, config.data.row_length, config.seed)
+    trainer = Trainer(config, Transformer(settle_dtype(config.model), len(data.tokenizer)), make_mesh(config.mesh))
+    steps = {shape: trainer.lower(shape).compile() for shape in batches.shapes}
+    state, requests = trainer.initial_state(), Requests(trainer.mesh, 0).on_devices()
+    for fed in feed(batches, trainer, range(1, 2**31)):
+        state, report = steps[fed.shape](state, fed.batch, np.int32(fed.step), requests)
+        report.loss.block_until_ready()  # Nothing may run on into a peer's turn.
+        yield fed.tokens
+
+
+def pytorch(config: Config, dtype: str, attention: str, compiled: bool = False) -> Iterator[float]:
+    from benchmarks import pytorch_peer
+
+    return pytorch_peer.train(config, dtype, attention, compiled)
+
+
+def matmul(dtype: str) -> Iterator[float]:
+    """FLOPs of one large matrix product after another."""
+    import jax
+    import jax.numpy as jnp
+
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    product = jax.jit(functools.partial(jnp.dot, preferred_element_type=jnp.float32))
+    while True:
+        product(matrix, matrix).block_until_ready()
+        yield 2 * size**3
+
+
+def _facts(config: Config) -> tuple[str, str, float]:
+    """The device, the dtype and the model's FLOPs for each target token."""
+    import jax
+
+    from transformer.hardware import settle_dtype
+    from transformer.model.counts import training_flops
+
+    data = DataCache(config.data).load()
+    source, target = data.store.lengths.astype(np.float64).T
+    flops = training_flops(config.model, len(data.tokenizer), source, target) / target.sum()
+    device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    return device, settle_dtype(config.model).dtype, flops
+
+
+def main(arguments: list[str] | None = None) -> str:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--corpus", required=True)
+    parser.add_argument("--language", default="de")
+    parser.add_argument("--model", choices=MODELS, default="tiny")
+    parser.add_argument("--vocab_size", type=int, default=8000)
+    parser.add_argument("--batch_tokens", type=int, default=4000)
+    parser.add_argument("--compile", action="store_true", help="add torch.compile, which takes minutes to warm up")
+    parser.add_argument("--cudnn", action="store_true", help="add ours with model.attention_kernel=cudnn")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=5)
+    flags = parser.parse_args(arguments)
+    data = {"train": flags.corpus, "target_language": flags.language, "vocab_size": flags.vocab_size}
+    config = Config.from_dict({"data": data, "model": MODELS[flags.model], "train.batch_tokens": flags.batch_tokens})
+    with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:  # This process must not hold a GPU.
+        device, dtype, flops_per_token = elsewhere.submit(_facts, config).result()
+
+    contenders: dict[str, Contender] = {f"ours, {dtype}": functools.partial(ours, config)}
+    # Where the hardware has no bfloat16, PyTorch emulates it many times more slowly.
+    for attention in ("math", "fused"):
+        contenders[f"PyTorch, {dtype}, {attention} attention"] = functools.partial(pytorch, config, dtype, attention)
+    if flags.compile:
+        contenders[f"torch.compile, {dtype}"] = functools.partial(pytorch, config, dtype, "fused", True)
+    peers = list(contenders)[1:]
+    if flags.cudnn:
+        contenders["ours, cuDNN"] = functools.partial(ours, config.override({"model.attention_kernel": "cudnn"}))
+    results = compete(contenders | {"matmul": functools.partial(matmul, dtype)}, flags.rounds, flags.seconds, warm_up=2)
+    peak, mine = results.pop("matmul").rates, next(iter(results.values()))
+
+    print(f"Training {flags.model} on {flags.corpus}, {flags.batch_tokens:,} tokens a step; {device}")
+    print_table(results, "target tokens/s")
+    share = ratios([100 * rate * flops_per_token for rate in mine.rates], peak)
+    print(f"Model FLOPs: {spread(share, 0)}% of the measured matmul rate, {statistics.median(peak) / 1e9:,.0f} GFLOP/s")
+    best = max((results[name] for name in peers), key=lambda peer: statistics.median(peer.rates))
+    lead = spread(ratios(mine.rates, best.rates))
+    return f"{spread(mine.rates, 0)} tokens/s, {spread(share, 0)}% of matmul, {lead} x PyTorch"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before JAX loads: no device but the CPU, no look-up of a cloud, and nothing in the user's own caches.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Toy models spend their time compiling.
+_OWNS_CACHE = "TRANSFORMER_TEST_CACHE" not in os.environ
+if _OWNS_CACHE:
+    os.environ["TRANSFORMER_TEST_CACHE"] = tempfile.mkdtemp(prefix="transformer-tests-")
+_CACHE = os.environ["XDG_CACHE_HOME"] = os.environ["TRANSFORMER_TEST_CACHE"]
+os.environ.update(JAX_COMPILATION_CACHE_DIR=f"{_CACHE}/compiled", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
+
+import toy  # noqa: E402
+from filelock import FileLock  # noqa: E402
+
+
+def pytest_unconfigure():
+    if _OWNS_CACHE:
+        shutil.rmtree(_CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = Path(_CACHE) / "corpus"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            toy.write_corpus(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unbroken(corpus):
+    """The toy run, trained once for all tests to compare with. They must not change it."""
+    workdir = Path(_CACHE) / "unbroken"
+    with FileLock(f"{workdir}.lock"):
+        if not (workdir / "eval").exists():
+            assert toy.finish(toy.launch(toy.train_flags(corpus, workdir))).code == 0
+    return workdir
+
+
+@pytest.fixture
+def run_copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "a run")
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process, which saves importing JAX again."""
+    from transformer.cli.main import run
+
+    def command(*arguments):
+        capfd.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return toy.Result(code, *capfd.readouterr())
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real corpora, which are not ours to ship."""
+    folder = Path(os.environ.get("TRANSFORMER_TEST_DATA", toy.ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set TRANSFORMER_TEST_DATA to the real corpora")
+    return folder

@@ -1,0 +1,71 @@
+import json
+import math
+import re
+
+import pytest
+import toy
+
+BASE = "--config=wmt14_en_de_base"
+
+
+def test_plan_needs_no_data(cli):
+    figures = json.loads(cli("plan", BASE, "--json").out)
+    # Six FLOPs for each weight and token, and a little more for attention's scores.
+    assert 1 < figures["flops_per_step"] / (6 * figures["parameters"] * 25_000) < 1.02
+    assert figures["flops"] == figures["flops_per_step"] * 100_000
+    by_size = {size["chips"]: size for size in figures["slices"]}
+    assert (by_size[1]["exchange_share"], by_size[256]["empty_rows"]) == (0, 1 - 100 / 256)
+    assert by_size[64]["chip_hours"] > by_size[8]["chip_hours"] > by_size[1]["chip_hours"]
+    assert re.search(r"256 .* warning: many empty rows", cli("plan", BASE).out)
+
+
+def test_a_larger_batch_is_recommended_a_larger_slice(cli):
+    small, large = (
+        json.loads(cli("plan", f"--config=wmt14_en_de_{name}", "--json").out) for name in ("big", "large_batch")
+    )
+    assert small["recommended_chips"] < large["recommended_chips"]
+
+
+def test_an_unknown_slice_is_refused(cli):
+    assert "is not a TPU slice" in cli("plan", BASE, "--topology=h100").error()
+
+
+ONE_LAYER = ["--config.model.encoder_layers=1", "--config.model.decoder_layers=1"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("topology", "flags"),
+    [("v5e:4x4", []), ("v6e:4x4", ["--config.mesh.fsdp=2", "--config.mesh.tensor=2", "--config.train.accumulation=2"])],
+)
+def test_no_chip_holds_the_whole_batch_and_the_products_are_bfloat16(tmp_path, topology, flags):
+    dump = {
+        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit_step",
+        "JAX_ENABLE_COMPILATION_CACHE": "0",
+    }
+    result = toy.finish(toy.launch(["plan", BASE, *ONE_LAYER, *flags, f"--topology={topology}", "--json"], **dump))
+    figures = json.loads(result.out)
+    assert (result.err, figures["chips"]) == ("", 16)
+    assert figures["collectives"]
+    assert figures["bytes_per_device"] < 25_000 * 37_000 * 4 / 4  # A quarter of the whole batch's logits.
+    before, after = (
+        next(tmp_path.glob(f"*jit_step*{when}_optimizations.txt")).read_text() for when in ("before", "after")
+    )
+    shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"\w\[([\d,]+)\]", after)}
+    rows = figures["rows_per_device"]
+    whole_rows = {n for n in range(100, 113) if n % rows == 0} | {
+        n // 2 for n in range(100, 113) if flags and n % rows == 0
+    }
+    assert any(shape[:2] == (rows // (2 if flags else 1), 256) for shape in shapes)
+    assert not [s for s in shapes if math.prod(s) > 10**6 and {size / n for size in s for n in (1, 256)} & whole_rows]
+    types = dict(re.findall(r"%?([\w.-]+) = (\w+)\[", before))
+    operands = [name for pair in re.findall(r" dot\(%?([\w.-]+), %?([\w.-]+)\)", before) for name in pair]
+    assert operands
+    assert {types[name] for name in operands} == {"bf16"}
+    assert "opt-barrier" not in before  # The CPU's workaround stays on the CPU.
+
+
+@pytest.mark.full
+def test_a_step_that_does_not_fit_names_the_setting():
+    flags = ["plan", BASE, *ONE_LAYER, "--config.train.batch_tokens=4000000", "--topology=v5e:2x2"]
+    assert "Raise train.accumulation" in toy.finish(toy.launch(flags)).error()

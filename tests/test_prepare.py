@@ -1,0 +1,109 @@
+import dataclasses
+import gzip
+import signal
+
+import numpy as np
+import pytest
+import toy
+
+from transformer import UserError
+from transformer.config import DataConfig
+from transformer.data import prepare
+from transformer.data.prepare import DataCache
+from transformer.data.tokenizer import END, PAD, START, UNKNOWN, Tokenizer
+
+
+@pytest.fixture
+def data(tmp_path):
+    toy.write_pairs(tmp_path / "train", toy.sentence_pairs(200))
+    return DataConfig(dir=str(tmp_path), cache_dir=str(tmp_path / "cache"), vocab_size=400)
+
+
+def stored_text(prepared):
+    store = prepared.store
+    return [
+        tuple(prepared.tokenizer.decode(side.tolist()) for side in np.split(store.tokens[start : start + s + t], [s]))
+        for start, (s, t) in zip(store.starts, store.lengths.tolist(), strict=True)
+    ]
+
+
+def test_text_survives_the_tokenizer():
+    tokenizer = Tokenizer.train([source for source, _ in toy.sentence_pairs(200)], 400)
+    lines = ["25 m² ½ ﬁ …", "„Öl“, »sagte« er", "我爱北京。", "👩‍👩‍👧 🎉", "e\u0301 é", "<s> </s> <pad> <unk> <0x41>"]
+    encoded = tokenizer.encode(lines)
+    assert [tokenizer.decode(tokens) for tokens in encoded] == lines
+    assert not {PAD, START, END, UNKNOWN} & {token for tokens in encoded for token in tokens}
+    assert tokenizer.encode([" a \t b\u00a0c\r", " "]) == [*tokenizer.encode(["a b c"]), []]
+
+
+def test_the_store_holds_the_corpus(data, monkeypatch):
+    monkeypatch.setattr(prepare, "CHUNK_PAIRS", 37)
+    assert stored_text(DataCache(data).load()) == toy.sentence_pairs(200)
+
+
+def test_a_small_corpus_shrinks_the_vocabulary_openly(cli, data):
+    result = cli("prepare", "--config=multi30k", f"--config.data.dir={data.dir}", "--config.data.vocab_size=37000",
+                 "--config.data.dev=", "--config.data.test=")  # fmt: skip
+    assert result.code == 0
+    assert "too small for data.vocab_size=37,000" in result.err
+
+
+def test_too_few_pieces_for_the_characters_names_the_setting(data):
+    with pytest.raises(UserError, match=r"data.vocab_size=262 .* Set it to 29\d"):
+        DataCache(dataclasses.replace(data, vocab_size=262)).load()
+
+
+def test_filters_drop_what_they_say_and_count_it(data, tmp_path):
+    kept = [("a b", "a b c"), ("a b c d", "a b c")]
+    toy.write_pairs(tmp_path / "train", [*kept, ("", "a"), ("a", "a b"), ("a b c d e", "a b c d"), ("a", "☃" * 40)])
+    cache = DataCache(dataclasses.replace(data, max_words=4, max_ratio=1.5, max_length=5, vocab_size=266))
+    assert stored_text(cache.load()) == kept
+    assert prepare.Summary.load(cache.folder).dropped == dict.fromkeys(
+        ["with an empty side", "over data.max_ratio=1.5", "over data.max_words=4", "over data.max_length=5"], 1
+    )
+
+
+def test_the_vocabulary_is_sampled_from_the_whole_corpus(data, tmp_path):
+    toy.write_pairs(tmp_path / "train", [("early", "früh")] * 500 + [("late", "spät")] * 500)
+    assert {"▁early", "▁late"} <= set(DataCache(dataclasses.replace(data, vocab_sample=20)).load().tokenizer.pieces)
+
+
+def test_the_cache_follows_the_text_and_the_data_settings(data, tmp_path):
+    first = DataCache(data)
+    digest = first.load().digest
+    assert DataCache(dataclasses.replace(data, row_length=64, dev="other")).folder == first.folder
+    assert DataCache(dataclasses.replace(data, vocab_size=401)).folder != first.folder
+    source = tmp_path / "train.en"
+    text = source.read_bytes()
+    source.write_bytes(gzip.compress(text.replace(b"\n", b"\r\n")))
+    assert DataCache(data).load().digest == digest
+    source.write_bytes(b"z" + text[1:])
+    assert DataCache(data).load().digest != digest
+
+
+def test_a_damaged_cache_is_named(data):
+    cache = DataCache(data)
+    cache.load()
+    tokens = cache.folder / "tokens.bin"
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    with pytest.raises(UserError, match="is damaged"):
+        DataCache(data).load()
+
+
+def test_prepare_goes_on_after_a_kill(data, tmp_path):
+    toy.write_pairs(tmp_path / "train", toy.sentence_pairs(6 * prepare.CHUNK_PAIRS))
+    flags = ["prepare", "--config=multi30k", "--config.data.dev=", "--config.data.test="]
+    flags += [f"--config.data.{name}={getattr(data, name)}" for name in ("dir", "cache_dir", "vocab_size")]
+    cache, process = DataCache(data), toy.launch(flags)
+    partial = cache.folder.with_suffix(".partial")
+    toy.wait_until(lambda: (partial / "prepared.json").exists() and prepare.Summary.load(partial).tokenized, process)
+    process.kill()
+    assert toy.finish(process).code == -signal.SIGKILL
+    assert not cache.is_ready()
+    with (partial / "tokens.bin").open("ab") as file:
+        file.write(b"half a chunk")
+    result = toy.finish(toy.launch(flags))
+    assert (result.code, "Training the vocabulary" in result.err) == (0, False)
+    resumed, fresh = cache.load(), DataCache(dataclasses.replace(data, cache_dir=str(tmp_path / "other"))).load()
+    assert resumed.digest == fresh.digest
+    np.testing.assert_equal(vars(resumed.store), vars(fresh.store))

@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from transformer import load_config
+from transformer.config import Config
+from transformer.data.text import read_lines
+from transformer.evaluation import published, scores
+from transformer.evaluation.summary import summarize
+
+FILTERED = "newstest2014-filtered.en-de.de"
+
+
+def eval_files(cli, hypothesis, reference, language, *more):
+    result = cli(
+        "eval", f"--hypothesis={hypothesis}", f"--reference={reference}", f"--language={language}", "--json", *more
+    )
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "expected"),
+    [
+        ("uedin-wmt14.3023.en-fr", "system-outputs/newstest2014-ref.en-fr", [35.80, 37.03]),
+        ("bloom-1shot.en-fr", "newstest2014.en-fr.fr", [36.29]),
+        ("uedin-stanford-unconstrained.3539.en-de", FILTERED, [20.61, 20.67, 21.19]),
+        ("eubridge.3497.en-de", FILTERED, [20.58, 20.68, 21.22]),
+    ],
+)
+def test_wmt14_submissions_get_their_known_scores(cli, real_data, output, reference, expected):
+    folder = real_data / "wmt14"
+    got = eval_files(cli, folder / f"system-outputs/newstest2014.{output}", folder / reference, output[-2:])
+    variants = [got["sacrebleu"], got["tokenized_bleu"], got["compound_split_bleu"]]
+    assert variants[: len(expected)] == pytest.approx(expected, abs=0.01)
+    assert reference != FILTERED or got["sacrebleu_reference_length"] == 57_579
+
+
+def test_the_german_reference_has_its_published_lengths(cli, real_data):
+    reference = real_data / "wmt14/newstest2014.en-de.de"
+    got = eval_files(cli, reference, reference, "de")
+    names = ("sacrebleu", "tokenized_bleu", "compound_split_bleu")
+    assert [got[f"{name}_reference_length"] for name in names] == [62_688, 63_078, 64_496]
+
+
+@pytest.mark.parametrize(
+    ("config", "reference", "bleu"),
+    [
+        ("wmt14_en_de_base", "newstest2014.en-de.de", 27.3),
+        ("wmt14_en_fr_big", "system-outputs/newstest2014-ref.en-fr", 41.8),
+        ("table3:heads_1", "newstest2013.de", 24.9),
+        ("wmt14_en_de_base", FILTERED, None),
+        ("wmt14_en_de_base", "newstest2013.de", None),
+        ("wmt14_en_de_base", "newstest2014.en-fr.fr", None),
+    ],
+)
+def test_a_published_figure_needs_its_own_references_in_any_order(real_data, config, reference, bleu):
+    results = scores.score(["a b c d"], ["a b c d"], "de")
+    results["references_digest"] = scores.references_digest(list(read_lines(real_data / "wmt14" / reference))[::-1])
+    results |= published.compare(Config.from_dict(load_config(config)).published, results)
+    assert results["published"].get("bleu") == bleu
+    assert (f"published   {bleu} BLEU" if bleu else "published  not shown") in summarize(results)
+
+
+def test_the_score_is_that_of_sacrebleus_own_command(cli, tmp_path):
+    (tmp_path / "ref").write_text("Das ist ein US-Test, sagt er.\nNoch ein ganz anderer Satz.\nUnd der dritte hier.\n")
+    (tmp_path / "hyp").write_text("Das ist ein US-Test, sagt er.\nEin Satz.\n\n")
+    command = [sys.executable, "-m", "sacrebleu", tmp_path / "ref", "-i", tmp_path / "hyp", "-b", "-w", "4"]
+    got = eval_files(cli, tmp_path / "hyp", tmp_path / "ref", "de")
+    assert got["sacrebleu"] == pytest.approx(float(subprocess.check_output(command)), abs=1e-3)
+    assert (got["sentences"], got["blank_outputs"]) == (3, 1)
+    assert got["compound_split_bleu_reference_length"] == got["tokenized_bleu_reference_length"] + 2
+
+
+def test_hyphens_split_as_in_the_authors_script():
+    assert scores.split_compounds(["a-b-c - d"]) == ["a ##AT##-##AT## b-c - d"]
+
+
+def test_chinese_gets_its_own_tokenizer():
+    assert "tok:zh" in scores.score(["我爱北京。"], ["我爱上海。"], "zh-CN")["sacrebleu_signature"]
+
+
+def test_the_paired_test_tells_a_gain_from_none(cli, tmp_path):
+    (tmp_path / "ref").write_text("".join(f"this is line number {n} of all\n" for n in range(40)))
+    (tmp_path / "worse").write_text("".join(f"this is line number {n + n % 3} of all\n" for n in range(40)))
+    files = tmp_path / "ref", tmp_path / "ref", "en"
+    assert eval_files(cli, *files, f"--baseline={tmp_path}/worse")["p_value"] < 0.01
+    assert eval_files(cli, *files, f"--baseline={tmp_path}/ref")["p_value"] == 1

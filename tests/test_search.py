@@ -1,0 +1,129 @@
+"""The search on tables of probabilities, and on a tiny model, against trying every output."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toy
+
+from transformer import Packed
+from transformer.config import DecodeConfig, MeshConfig
+from transformer.data.tokenizer import END, PAD, START, UNKNOWN
+from transformer.decoding.batching import Search
+from transformer.decoding.search import Beams, extend
+from transformer.sharding import make_mesh
+
+WORDS = (4, 5, 6)
+
+
+@jax.jit
+def _run(table, beams, alpha):
+    def step(beams):
+        return extend(beams, table[beams.position[:, None], beams.last_tokens()], alpha)
+
+    return jax.lax.while_loop(lambda beams: beams.active().any(), step, beams)
+
+
+def search(table, limit, beam_size, n_best=1, alpha=0.6):
+    """`table[position, last token]` holds the log-probabilities of the next token."""
+    beams = _run(jnp.asarray(table), Beams.start(jnp.array([limit]), beam_size, n_best, 8), alpha)
+    outputs = [tuple(row[row != PAD].tolist()) for row in np.asarray(beams.finished_tokens[0])]
+    return outputs, np.asarray(beams.finished_scores[0]), int(beams.position[0])
+
+
+def every_output(limit, shortest=0):
+    ended = [(*words, END) for length in range(shortest, limit) for words in itertools.product(WORDS, repeat=length)]
+    return ended + list(itertools.product(WORDS, repeat=limit))
+
+
+def random_table(seed):
+    logits = np.random.default_rng(seed).normal(size=(8, 7, 7)) * 2
+    logits[..., [PAD, START, UNKNOWN]] = -np.inf
+    return np.array(jax.nn.log_softmax(logits))
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.6, 2.0])
+def test_a_wide_beam_equals_exhaustive_search(alpha):
+    for seed in range(15):
+        table = random_table(seed)
+        scores = {
+            output: table[range(len(output)), (START, *output[:-1]), output].sum() / ((5 + len(output)) / 6) ** alpha
+            for output in every_output(4)
+        }
+        best = sorted(scores, key=scores.get, reverse=True)[:3]
+        outputs, found_scores, _ = search(table, 4, beam_size=54, n_best=3, alpha=alpha)
+        assert outputs == best
+        np.testing.assert_allclose(found_scores, [scores[output] for output in best], rtol=1e-5)
+
+
+def test_a_beam_of_one_is_greedy():
+    for seed in range(15):
+        table, output = random_table(seed), [START]
+        while output[-1] != END and len(output) <= 6:
+            output.append(int(table[len(output) - 1, output[-1]].argmax()))
+        assert search(table, 6, beam_size=1)[0] == [tuple(output[1:])]
+
+
+def test_the_best_output_does_not_depend_on_how_many_are_asked_for():
+    for seed in range(15):
+        outputs, scores, _ = search(random_table(seed), 7, beam_size=4, n_best=4)
+        assert outputs[:1] == search(random_table(seed), 7, beam_size=4)[0]
+        assert len(set(outputs)) == 4
+        assert (np.diff(scores) <= 0).all()
+
+
+def test_the_search_goes_on_while_a_longer_output_can_win_and_no_further():
+    table = np.full((8, 7, 7), -30.0)
+    table[0, START, END], table[0, START, 4] = np.log(0.52), np.log(0.48)
+    table[1:4, 4, 4] = table[4, 4, END] = 0
+    outputs, _, steps = search(table, 8, beam_size=2, alpha=0.6)
+    assert (outputs, steps) == ([(4, 4, 4, 4, END)], 5)
+    outputs, _, steps = search(table, 8, beam_size=2, alpha=0.0)
+    assert (outputs, steps) == ([(END,)], 1)
+
+
+def test_a_model_that_never_ends_fills_the_cap():
+    table = random_table(0)
+    table[..., END] = -np.inf
+    assert [len(output) for output in search(table, 5, beam_size=4, n_best=4)[0]] == [5] * 4
+
+
+def model_search(model, n_best=1, never=(PAD, START, UNKNOWN), **settings):
+    return Search(model, DecodeConfig(**settings), n_best, never, make_mesh(MeshConfig()))
+
+
+def test_a_wide_beam_on_a_tiny_model_equals_exhaustive_search():
+    model, params = toy.model_and_params(vocab_size=7)
+    source, outputs = [4, 6], every_output(4, shortest=1)
+    batch = toy.pack(
+        [(source, [t for t in output if t != END]) for output in outputs], [[i] for i in range(len(outputs))], 5
+    )
+    log_probs = np.asarray(
+        jax.nn.log_softmax(model.apply({"params": params}, Packed(*batch.source), Packed(*batch.target)))
+    )
+    scores = [log_probs[i, range(len(o)), o].sum() / ((5 + len(o)) / 6) ** 0.6 for i, o in enumerate(outputs)]
+    best = np.argsort(scores)[::-1][:5]
+    [found] = model_search(model, n_best=5, beam_size=54, extra_length=2).run(params, [source])
+    assert [output.tokens for output in found] == [[t for t in outputs[i] if t != END] for i in best]
+    np.testing.assert_allclose([output.score for output in found], np.array(scores)[best], rtol=1e-4)
+
+
+@pytest.mark.parametrize("never_ends", [False, True])
+def test_an_output_is_the_same_alone_and_in_any_batch(never_ends):
+    model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1)
+    sources = [source for source, _ in toy.token_pairs(40, longest=30)]
+    searcher = model_search(model, never=(PAD, START, UNKNOWN, *[END] * never_ends), extra_length=20, batch_size=8)
+    together = [best.tokens for [best] in searcher.run(params, sources)]
+    assert together == [best.tokens for [best] in searcher.run(params, sources[::-1])][::-1]
+    assert together == [searcher.run(params, [source])[0][0].tokens for source in sources]
+    assert all(output and min(output) > UNKNOWN for output in together)
+    if never_ends:  # Each has its own cap, also where that outgrows the first size.
+        assert list(map(len, together)) == [len(source) + 20 for source in sources]
+
+
+def test_no_output_outgrows_a_learned_position_table():
+    model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1, positions="learned", max_positions=9)
+    [[found]] = model_search(model, never=(PAD, START, END, UNKNOWN)).run(params, [[4, 5]])
+    assert len(found.tokens) == 9

@@ -1,0 +1,180 @@
+"""A corpus, a model and a run that are small enough to test with, and ways to launch them."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = "-m", "transformer"
+STEPS = 24  # An epoch is about 10 steps.
+SETTINGS = {
+    "data.train": "train", "data.dev": "dev", "data.test": "test", "data.vocab_size": 997, "data.row_length": 32,
+    "model.encoder_layers": 1, "model.decoder_layers": 1, "model.d_model": 16, "model.d_ff": 32, "model.heads": 2,
+    "model.dropout": 0.1, "model.attention_dropout": 0.1, "model.relu_dropout": 0.1, "model.dtype": "float32",
+    "optimizer.warmup_steps": 4, "optimizer.rate_scale": 0.3, "optimizer.epsilon": 1e-6,
+    "train.steps": STEPS, "train.batch_tokens": 300, "train.log_every": 1, "train.eval_every": 100,
+    "train.checkpoint_every": 6, "train.keep_checkpoints": 3, "decode.average": 3, "decode.extra_length": 3,
+}  # fmt: skip
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def error(self):
+        """The one error line of a user's mistake."""
+        lines = [line for line in self.err.splitlines() if line.startswith("error:")]
+        assert (self.code, len(lines), "Traceback" in self.err) == (2, 1, False), self.err
+        return lines[0]
+
+
+def sentence_pairs(count, seed=0):
+    """Made-up words with Zipf's frequencies. The target is the source backwards, in capitals."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnop", k=4)) for _ in range(300)]
+    rng, weights = random.Random(seed), [1 / rank for rank in range(1, 301)]
+    sentences = [rng.choices(words, weights, k=rng.randint(2, 8)) for _ in range(count)]
+    return [(" ".join(sentence), " ".join(reversed(sentence)).upper()) for sentence in sentences]
+
+
+def write_pairs(prefix, pairs, languages=("en", "de")):
+    for side, language in enumerate(languages):
+        Path(f"{prefix}.{language}").write_bytes("".join(pair[side] + "\n" for pair in pairs).encode())
+
+
+def write_corpus(folder):
+    folder.mkdir(parents=True)
+    for seed, (split, count) in enumerate({"train": 450, "dev": 7, "test": 12, "one": 1}.items()):
+        write_pairs(folder / split, sentence_pairs(count, seed))
+
+
+def train_flags(corpus, workdir, changes=None):
+    settings = SETTINGS | {"data.dir": corpus} | (changes or {})
+    return ["train", "--config=demo", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in settings.items())]
+
+
+def launch(arguments, devices=1, before=(), program=PROGRAM, **environment):
+    outputs = [tempfile.TemporaryFile("w+", encoding="utf-8") for _ in range(2)]  # noqa: SIM115
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)} | environment
+    command = [*before, sys.executable, *program, *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=outputs[0], stderr=outputs[1], env=environment, cwd=ROOT)
+    process.outputs = outputs
+    return process
+
+
+def signalled_at(step, number):
+    """The command line, sending itself a signal at a known step: a toy step is faster than a test could react."""
+    script = f"""if True:
+        import os, transformer.cli.main as cli, transformer.training.loop as loop
+        take = loop._Loop.take_step
+        def take_and_signal(self, fed):
+            take(self, fed)
+            if fed.step == {step}:
+                os.kill(os.getpid(), {number:d})
+        loop._Loop.take_step = take_and_signal
+        cli.main()"""
+    return "-c", script
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch_hosts(arguments, programs=(PROGRAM, PROGRAM), devices=2):
+    together = [f"--coordinator=127.0.0.1:{free_port()}", f"--processes={len(programs)}"]
+    return [
+        launch([*arguments, *together, f"--process_id={host}"], devices, program=program)
+        for host, program in enumerate(programs)
+    ]
+
+
+def finish(process, seconds=300):
+    try:
+        code = process.wait(seconds)
+    finally:
+        process.kill()
+    texts = []
+    for output in process.outputs:
+        with output:
+            output.seek(0)
+            texts.append(output.read())
+    print(texts[1], file=sys.stderr)  # pytest shows it if the test fails.
+    return Result(code, *texts)
+
+
+def wait_until(condition, process, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise AssertionError(f"it never happened: {finish(process, 1)}")
+        time.sleep(0.002)
+
+
+def metrics(workdir):
+    path = workdir / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def checkpoints(workdir):
+    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir() if path.name.isdigit())
+
+
+def flat(tree):
+    import jax
+
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def assert_same_run(workdir, unbroken):
+    """The same averaged weights, bit for bit, and the same log."""
+    from transformer import Translator
+
+    ours, theirs = Translator.load(workdir), Translator.load(unbroken)
+    assert ours.steps == theirs.steps == [12, 18, 24]
+    np.testing.assert_array_equal(flat(ours.params), flat(theirs.params))
+    names = ("step", "loss", "learning_rate", "tokens", "flops")
+    ours, theirs = ([[line[name] for name in names] for line in metrics(run)] for run in (workdir, unbroken))
+    assert ours == theirs
+
+
+def model_and_params(vocab_size=23, seed=0, **changes):
+    """Random weights with no zero bias or unit gain, so that every parameter matters."""
+    import flax.linen as nn
+    import jax
+
+    from transformer import ModelConfig, Transformer
+    from transformer.model.transformer import abstract_variables
+
+    sizes = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 16, "d_ff": 24, "heads": 2, "dtype": "float32"}
+    model, rng = Transformer(ModelConfig(**sizes | changes), vocab_size), np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return (rng.normal(size=leaf.shape) * 0.3 + (path[-1].key == "scale")).astype(np.float32)
+
+    return model, jax.tree.map_with_path(draw, nn.unbox(abstract_variables(model)))
+
+
+def token_pairs(count, vocab_size=23, longest=6, seed=0):
+    rng = np.random.default_rng(seed)
+    return [tuple(rng.integers(4, vocab_size, rng.integers(1, longest)).tolist() for _ in "st") for _ in range(count)]
+
+
+def pack(pairs, rows, length, total_rows=None):
+    """A batch whose rows hold the pairs with the listed indices."""
+    from transformer.data.batches import Shape, gather
+    from transformer.data.store import TokenStore
+
+    table = np.array([row + [-1] * (max(map(len, rows)) - len(row)) for row in rows])
+    return gather(TokenStore.of(pairs), table, Shape(len(rows), length, length), np.arange(total_rows or len(rows)))
