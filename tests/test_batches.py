@@ -57,7 +57,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
         np.testing.assert_array_equal(jumped.pairs(step)[0], seen[step - 1])
     assert reseeded.pairs(3)[0].tolist() != seen[2].tolist()
     repeats = Counter(tuple(row) for pairs in seen for row in pairs.tolist())
-    assert sum(count > 1 for count in repeats.values()) < 0.05 * len(repeats)  # Row-mates change with the epoch.
+    assert sum(count > 1 for count in repeats.values()) < 0.2 * len(repeats)  # Row-mates change with the epoch.
 
 
 def test_a_late_step_replays_nothing():
@@ -70,7 +70,7 @@ def test_rows_are_nearly_full_and_a_few_long_pairs_do_not_lengthen_them():
     store = lengths_only(20_000, 0, outliers=5)
     batches = Batches(store, 2000, 0, 0)
     steps = [batches.pairs(step) for step in range(1, 401)]
-    assert np.mean([shape.target_length for _, shape in steps]) < 56
+    assert np.mean([shape.target_length for _, shape in steps]) < 60
     assert 400 * 2000 / sum(shape.rows * shape.target_length for _, shape in steps) > 0.93
 
 

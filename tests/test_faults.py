@@ -116,7 +116,7 @@ def test_a_non_finite_loss_stops_the_run_before_a_save(cli, corpus, unbroken, tm
 
 
 def test_a_rate_that_blows_up_saves_nothing_bad(cli, corpus, tmp_path):
-    changes = QUICK | {"optimizer.rate_scale": 1e39, "train.checkpoint_every": 1}
+    changes = QUICK | {"optimizer.rate_scale": 1e41, "train.checkpoint_every": 1}
     assert (cli(*toy.train_flags(corpus, tmp_path, changes)).code, toy.checkpoints(tmp_path)) == (DIVERGED, [])
 
 

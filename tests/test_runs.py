@@ -26,7 +26,7 @@ def test_the_toy_run_learns_and_logs(unbroken):
 def test_a_fixed_seed_gives_the_recorded_losses(unbroken):
     """Any change to the vocabulary, the batches, the first weights or the dropout bits shows here."""
     losses = [line["loss"] for line in toy.metrics(unbroken)]
-    assert [losses[0], losses[9], losses[-1]] == pytest.approx([0, 0, 0], abs=2e-3)
+    assert [losses[0], losses[9], losses[-1]] == pytest.approx([6.4643, 4.1835, 3.7888], abs=2e-3)
 
 
 def test_tensorboard_reads_the_same_numbers(unbroken):

@@ -106,6 +106,8 @@ class DataCache:
                 _copy(self.folder / name, self._remote / name)
         store = TokenStore.open(self.folder, len(tokenizer))
         log.info(f"train: {self._corpus.name}, {len(store):,} pairs kept; dropped: {summary.reasons()}")
+        if len(tokenizer) < (wanted := self._config.vocab_size):
+            log.warning(f"this corpus is too small for data.vocab_size={wanted:,}: it gives {len(tokenizer):,} pieces.")
         expected = self._config.expected_pairs
         if expected and abs(len(store) / expected - 1) > 0.1:
             log.warning(f"{len(store):,} training pairs, but this recipe expects about {expected:,}.")

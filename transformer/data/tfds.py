@@ -34,14 +34,14 @@ class TfdsCorpus:
         return self._newest_version() is not None
 
     def pairs(self) -> Iterator[Pair]:
-        from tensorflow_datasets.proto.tf_example_pb2 import Example
+        from tensorflow_datasets.proto import tf_example_pb2
 
         for path, first, count in self._shards:
             records = _array_records(path) if ".array_record" in path.name else _tfrecords(path)
             read = 0
             for record in itertools.islice(records, first, first + count):
                 read += 1
-                features = Example.FromString(record).features.feature
+                features = tf_example_pb2.Example.FromString(record).features.feature
                 source, target = (features[language].bytes_list.value for language in self._languages)
                 if len(source) != 1 or len(target) != 1:
                     raise UserError(

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -11,8 +10,6 @@ import sentencepiece
 
 from transformer.data.text import fold_whitespace
 from transformer.errors import UserError
-
-log = logging.getLogger(__name__)
 
 PAD, START, END, UNKNOWN = range(4)
 
@@ -52,12 +49,7 @@ class Tokenizer:
             raise UserError(
                 f"data.vocab_size={vocab_size} cannot hold this corpus's characters. Set it to {needed[1]} or more."
             ) from None
-        tokenizer = cls(model.getvalue())
-        if len(tokenizer) < vocab_size:
-            log.warning(
-                f"this corpus is too small for data.vocab_size={vocab_size:,}: the vocabulary has {len(tokenizer):,}."
-            )
-        return tokenizer
+        return cls(model.getvalue())
 
     def __len__(self) -> int:
         return len(self.pieces)
