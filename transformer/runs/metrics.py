@@ -6,9 +6,8 @@ import json
 import time
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import scalar
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from transformer.runs.folder import RunFolder
 
@@ -24,7 +23,7 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
 class MetricsLog:
     """Goes on from `step`, and forgets what an earlier launch logged after it.
 
-    tensorboardX's own writer is not used: its thread dies on a full disk and then blocks training.
+    TensorBoard's own writer is not used: it writes from a thread, which could not report a full disk.
     """
 
     def __init__(self, folder: RunFolder, step: int) -> None:
@@ -37,7 +36,7 @@ class MetricsLog:
         self._write_whole()
 
     def add(self, line: dict[str, Any]) -> None:
-        events = (_record(step=line["step"], summary=scalar(name, line[name])) for name in line if name != "step")
+        events = (_record(step=line["step"], summary={"value": [{"tag": name, "simple_value": line[name]}]}) for name in line if name != "step")
         for path, more in zip(self._files, (json.dumps(line).encode() + b"\n", b"".join(events)), strict=True):
             self._files[path].seek(0, io.SEEK_END)
             self._files[path].write(more)
@@ -56,6 +55,6 @@ class MetricsLog:
 
 
 def _record(**fields: Any) -> bytes:
-    payload = Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = len(payload).to_bytes(8, "little"), payload
-    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
+    record = io.BytesIO()
+    RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    return record.getvalue()
