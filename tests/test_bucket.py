@@ -11,12 +11,20 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo u
 SCRIPT = f"""if True:
     import fsspec, subprocess, sys
     from etils import epath
-    from gcp_storage_emulator.server import create_server
-    server = create_server("127.0.0.1", {PORT}, in_memory=True, default_bucket="bucket")
+    from gcp_storage_emulator.handlers import objects
+    plain_download = objects.download
+    def download(request, response, storage, *more, **named):  # TensorStore needs a header that it leaves out.
+        plain_download(request, response, storage, *more, **named)
+        if response.status < 300:
+            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = stored["generation"]
+    objects.download = download
+    from gcp_storage_emulator import server as emulator
+    server = emulator.create_server("127.0.0.1", {PORT}, in_memory=True, default_bucket="bucket")
     server.start()
     def run(*flags, cache):
         command = ["env", f"XDG_CACHE_HOME={{sys.argv[1]}}/{{cache}}", sys.executable, "-m", "transformer", *flags]
-        subprocess.run(command, check=True, timeout=400)
+        subprocess.run(command, check=True, timeout=120)
     try:
         run(*sys.argv[2:], "--config.train.steps=13", "--config.data.test=", cache="one host")
         epath.Path("gs://bucket/run/checkpoints/13/progress/metadata").write_text("")

@@ -52,12 +52,11 @@ def test_no_chip_holds_the_whole_batch_and_the_products_are_bfloat16(tmp_path, t
         next(tmp_path.glob(f"*jit_step*{when}_optimizations.txt")).read_text() for when in ("before", "after")
     )
     shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"\w\[([\d,]+)\]", after)}
-    rows = figures["rows_per_device"]
-    whole_rows = {n for n in range(100, 113) if n % rows == 0} | {
-        n // 2 for n in range(100, 113) if flags and n % rows == 0
-    }
-    assert any(shape[:2] == (rows // (2 if flags else 1), 256) for shape in shapes)
-    assert not [s for s in shapes if math.prod(s) > 10**6 and {size / n for size in s for n in (1, 256)} & whole_rows]
+    # 100 rows are filled up to 112. With the flags, they come in two pieces, each over 8 shards.
+    assert any(shape[:2] == (7, 256) for shape in shapes)
+    large = [shape for shape in shapes if math.prod(shape) > 10**6]
+    for rows in (112, 56):
+        assert not [shape for shape in large if rows * 256 in shape or (rows in shape and 256 in shape)]
     types = dict(re.findall(r"%?([\w.-]+) = (\w+)\[", before))
     operands = [name for pair in re.findall(r" dot\(%?([\w.-]+), %?([\w.-]+)\)", before) for name in pair]
     assert operands

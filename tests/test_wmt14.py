@@ -29,7 +29,6 @@ BUILD = (
     OFFLINE
     + """    builder = tfds.builder("wmt14_translate/de-en", data_dir=sys.argv[1], file_format="array_record")
     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-    import transformer.data.tfds
 """
 )
 SHRUNK = {name: value for name, value in toy.SETTINGS.items() if name not in ("data.train", "data.dev", "data.test")}
@@ -94,7 +93,7 @@ def test_a_preset_goes_from_archives_to_its_row(real_data, tmp_path, language, p
     assert sorted(read(tmp_path, f"{language}-en:train", target_language=language)) == sorted(train)
 
     # Prepared data needs no TensorFlow, and TFDS's import makes no noise.
-    without = "import sys; sys.modules['tensorflow'] = None; import transformer.cli.main as cli; cli.main()"
+    without = "import sys, transformer.cli.main as c; sys.exit(c.run(sys.argv[1:]) or 'tensorflow' in sys.modules)"
     again = toy.finish(
         toy.launch(["prepare", *flags[1:2], *flags[3:], "--config.data.vocab_size=500"], program=("-c", without))
     )

@@ -44,6 +44,7 @@ def _set_up_output() -> None:
     # Orbax and TFDS log, with tracebacks, the very failures that are reported here in one line.
     for library in ("absl", "asyncio", "sacrebleu"):
         logging.getLogger(library).disabled = True
+    sys.unraisablehook = lambda lost: "Event loop is closed" in str(lost.exc_value) or sys.__unraisablehook__(lost)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("EPATH_USE_TF", "0")  # Buckets go through gcsfs, whether or not TensorFlow is installed.
 

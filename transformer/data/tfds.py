@@ -82,7 +82,7 @@ class TfdsCorpus:
             parts: Any = splits[self._split].file_instructions
         except (KeyError, ValueError):
             raise UserError(f"tfds:{self._dataset} has no split {self._split}. Use {', '.join(splits)}.") from None
-        return [(epath.Path(part.filename), part.skip, part.num_examples) for part in parts]
+        return [(epath.Path(part.filename), part.skip, part.take) for part in parts]
 
     def _build(self) -> None:
         if importlib.util.find_spec("tensorflow") is None:
@@ -93,6 +93,8 @@ class TfdsCorpus:
         import tensorflow_datasets as tfds
 
         log.info(f"Building {self._dataset} in {self._root}. TFDS downloads it first, which can take hours.")
+        if not sys.stderr.isatty():
+            tfds.disable_progress_bar()
         try:
             builder = tfds.builder(self._dataset, data_dir=os.fspath(self._root), try_gcs=False)
         except (ValueError, KeyError) as error:

@@ -90,12 +90,13 @@ class Trainer:
 
     def loss_and_gradients(self, params: Any, batch: Batch, step: Array) -> tuple[Array, Any]:
         """Means over all real target tokens, however the batch is divided."""
-        # Gathering FSDP's shards first leaves the compiler one sensible way to shard the activations: by rows.
+        # With FSDP's weights and gradients whole in here, the compiler has one way to shard activations: by rows.
         params = jax.lax.with_sharding_constraint(params, self._in_use)
         tokens, pieces = jnp.maximum((batch.labels != 0).sum(), 1), self.config.train.accumulation
 
         def of_piece(piece: Batch) -> tuple[Array, Any]:
-            return jax.value_and_grad(lambda params: self._total_loss(params, piece, step) / tokens)(params)
+            loss, gradients = jax.value_and_grad(lambda params: self._total_loss(params, piece, step) / tokens)(params)
+            return loss, jax.lax.with_sharding_constraint(gradients, self._in_use)
 
         if pieces == 1:
             loss, gradients = of_piece(batch)
