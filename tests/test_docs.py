@@ -2,8 +2,8 @@ import re
 import shlex
 
 import pytest
-
 import toy
+
 from scripts import settings_page
 from transformer import Config, load_config
 from transformer.cli.flags import parse

@@ -81,7 +81,7 @@ def test_the_fused_kernel_stands_in_only_for_the_unchanged_formula(monkeypatch):
     """XLA's own implementation takes cuDNN's place here, behind the same call."""
     fused, calls = fused_attention.fused, []
     monkeypatch.setattr(fused_attention, "fused", lambda *x: calls.append(x[-1]) or fused(*x[:-1], "xla"))
-    inputs = normal(2, 8, 16, 64), Memory(*normal(2, 2, 8, 18, 64)), normal(2, 16, 18) > 0
+    inputs = normal(2, 8, 16, 64), Memory(normal(2, 8, 64, 18), normal(2, 8, 18, 64)), normal(2, 16, 18) > 0
     config = ModelConfig(attention_kernel="cudnn")
     ours = jax.jit(attend, static_argnums=3)(*inputs, config, NO_NOISE)
     np.testing.assert_allclose(ours, attend(*inputs, ModelConfig(), NO_NOISE), atol=1e-5)

@@ -216,7 +216,7 @@ def default_config() -> "ConfigDict":
 
 
 def flatten(values: "Mapping[str, Any] | ConfigDict", prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= flatten(value, f"{prefix}{name}.") if hasattr(value, "items") else {prefix + name: value}
     return flat

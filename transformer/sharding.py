@@ -69,8 +69,8 @@ def row_shards(mesh: Mesh) -> int:
 def parameter_shardings(variables: Any, mesh: Mesh, without: str = "") -> Any:
     """A sharding for each of the model's boxed parameters, leaving one mesh axis out if asked."""
 
-    def axes_for(name: str, size: int) -> tuple[str, ...] | None:
-        axes = tuple(axis for axis in MESH_AXES.get(name, ()) if axis != without)
+    def axes_for(name: str | None, size: int) -> tuple[str, ...] | None:
+        axes = tuple(axis for axis in MESH_AXES.get(name or "", ()) if axis != without)
         return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
 
     def sharding(leaf: Any) -> NamedSharding:

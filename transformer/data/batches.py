@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,16 @@ from transformer.data.store import TokenStore
 from transformer.data.tokenizer import START
 from transformer.errors import UserError
 
+Integers = Any  # A NumPy array here, and a JAX array once the batch is on the devices.
+
 
 class Batch(NamedTuple):
     """Each side is (tokens, segments, positions), all [rows, length]. Padding is 0 in all three."""
 
-    source: tuple[np.ndarray, np.ndarray, np.ndarray]
-    target: tuple[np.ndarray, np.ndarray, np.ndarray]  # The decoder's input: `labels`, shifted right.
-    labels: np.ndarray
-    rows: np.ndarray  # Each row's place in the global batch, which fixes its dropout masks.
+    source: tuple[Integers, ...]
+    target: tuple[Integers, ...]  # The decoder's input: `labels`, shifted right.
+    labels: Integers
+    rows: Integers  # Each row's place in the global batch, which fixes its dropout masks.
 
 
 class Shape(NamedTuple):
@@ -35,7 +37,7 @@ def gather(store: TokenStore, pairs: np.ndarray, shape: Shape, rows: np.ndarray)
     row, segment = np.nonzero(mine >= 0)
     starts, lengths = store.starts[mine[row, segment]], store.lengths[mine[row, segment]].astype(np.int64)
 
-    def side(starts: np.ndarray, lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def side(starts: np.ndarray, lengths: np.ndarray, row_length: int) -> tuple[np.ndarray, ...]:
         before = np.cumsum(lengths) - lengths
         first_of_row = np.arange(len(row)) - segment
         positions = np.arange(lengths.sum()) - np.repeat(before, lengths)
@@ -78,7 +80,7 @@ def _lay_out(histogram: Histogram, batch_tokens: int, row_length: int) -> list[L
     if not worth_two_shapes:
         return [packer.pack((source, target), batch_tokens)]
     # The long rows get at least a step's worth of tokens, or one step would see a pair twice.
-    long = packer.pack((source, target), batch_tokens, (histogram.lengths > usual).any(axis=1), least=batch_tokens)
+    long = packer.pack((source, target), batch_tokens, (histogram.lengths > usual).max(axis=1), least=batch_tokens)
     return [packer.pack(usual, batch_tokens), long] if packer.tokens_left() else [long]
 
 

@@ -100,6 +100,7 @@ def paired_test(
     from sacrebleu.significance import PairedTest
 
     systems, metrics = [("baseline", baseline), ("ours", hypotheses)], {"BLEU": _sacrebleu_metric(language)}
-    theirs, ours = PairedTest(systems, metrics, [references], test_type="bs", n_samples=_RESAMPLES)()[1]["BLEU"]
+    results: Any = PairedTest(systems, metrics, [references], test_type="bs", n_samples=_RESAMPLES)()[1]
+    theirs, ours = results["BLEU"]
     # sacreBLEU counts only strictly larger differences, which would call two equal scores significant.
     return {"baseline_sacrebleu": theirs.score, "p_value": 1.0 if ours.score == theirs.score else ours.p_value}

@@ -18,7 +18,7 @@ MASKED = -1e9  # Finite, so that a query with nothing to see gives no NaN.
 class Memory(NamedTuple):
     """What queries attend to, already projected."""
 
-    keys: Float[Array, "b h k e"]
+    keys: Float[Array, "b h e k"]  # Transposed once here, not at each step of a search.
     values: Float[Array, "b h k e"]
 
 
@@ -28,7 +28,7 @@ def attend(
 ) -> Float[Array, "b h q e"]:
     """Equation 1: softmax(QK^T / sqrt(d_k))V, over the keys that `mask` allows."""
     dtype = product_dtype(config)
-    scores = einsum("bhqe,bhke->bhqk", queries * config.d_k**-0.5, memory.keys, dtype)
+    scores = einsum("bhqe,bhek->bhqk", queries * config.d_k**-0.5, memory.keys, dtype)
     weights = softmax(jnp.where(mask[:, None], scores, MASKED))
     return einsum("bhqk,bhke->bhqe", dropout(weights, config.attention_dropout, noise), memory.values, dtype)
 
@@ -50,7 +50,7 @@ class MultiHeadAttention(nn.Module):
         self.output = Linear(values, model, dtype)
 
     def remember(self, x: Float[Array, "b k d"]) -> Memory:
-        return Memory(self.key(x).swapaxes(1, 2), self.value(x).swapaxes(1, 2))
+        return Memory(self.key(x).swapaxes(1, 2).mT, self.value(x).swapaxes(1, 2))
 
     def __call__(
         self, x: Float[Array, "b q d"], memory: Memory, mask: Bool[Array, "b q k"], noise: Noise

@@ -31,13 +31,16 @@ class Cache(NamedTuple):
 
 
 def empty_memory(config: ModelConfig, rows: int, slots: int) -> Memory:
-    return Memory(*(jnp.zeros((rows, config.heads, slots, width)) for width in (config.d_k, config.d_v)))
+    return Memory(
+        jnp.zeros((rows, config.heads, config.d_k, slots)), jnp.zeros((rows, config.heads, slots, config.d_v))
+    )
 
 
-def write(past: Memory, new: Memory, position: Int[Array, " b"]) -> Memory:
+@jax.vmap
+def write(past: Memory, new: Memory, position: Int[Array, ""]) -> Memory:
     """Puts each row's new keys and values, one a beam, into the slots of that row's position."""
-
-    def write_row(old: Array, update: Array, position: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(old, update, position * update.shape[1], axis=1)
-
-    return Memory(*(jax.vmap(write_row)(old, update, position) for old, update in zip(past, new, strict=True)))
+    first_slot = position * new.keys.shape[-1]
+    return Memory(
+        jax.lax.dynamic_update_slice_in_dim(past.keys, new.keys, first_slot, axis=-1),
+        jax.lax.dynamic_update_slice_in_dim(past.values, new.values, first_slot, axis=-2),
+    )

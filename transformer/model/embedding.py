@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer.config import ModelConfig
+from transformer.model.layers import parameter
 
 
 def sinusoids(length: int, d_model: int) -> Float[np.ndarray, "length d"]:
@@ -26,7 +27,7 @@ class Embedding(nn.Module):
 
         def table(name: str, axis: str, rows: int) -> Array:
             normal = nn.initializers.normal(config.d_model**-0.5)
-            return self.param(name, nn.with_partitioning(normal, (axis, "d_model")), (rows, config.d_model))
+            return parameter(self, name, normal, ((axis, rows), ("d_model", config.d_model)))
 
         uses = ("source", "target", "output")
         if config.tie_embeddings:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,13 @@ def with_kernel(formula: Formula) -> Formula:
     """Where `model.attention_kernel` asks for it, calls the kernel in the formula's place."""
 
     @functools.wraps(formula)
-    def attend(queries: Array, memory: tuple[Array, Array], mask: Array, config: ModelConfig, *more: object) -> Array:
-        lengths = queries.shape[2], memory[0].shape[2]
+    def attend(queries: Array, memory: Any, mask: Array, config: ModelConfig, *more: object) -> Array:
+        lengths = queries.shape[2], memory.values.shape[2]
         # A search's few queries gain nothing from it, and it takes only even lengths.
         if config.attention_kernel == "plain" or any(length < 16 or length % 2 for length in lengths):
             return formula(queries, memory, mask, config, *more)
-        _check_unchanged(formula, type(memory), config)
-        return fused(queries, *memory, mask, "cudnn")
+        _check_unchanged(formula, type(memory), config)  # type: ignore[arg-type]
+        return fused(queries, memory.keys, memory.values, mask, "cudnn")
 
     return attend
 
@@ -35,8 +36,8 @@ def fused(
     queries: Float[Array, "b h q e"], keys: Array, values: Array, mask: Bool[Array, "b q k"], implementation: str
 ) -> Float[Array, "b h q e"]:
     dtype = jnp.bfloat16 if implementation == "cudnn" else jnp.float32
-    inputs = [x.swapaxes(1, 2).astype(dtype) for x in (queries, keys, values)]
-    mask = jnp.broadcast_to(mask | ~mask.any(-1, keepdims=True), (len(queries), queries.shape[2], keys.shape[2]))
+    inputs = [x.swapaxes(1, 2).astype(dtype) for x in (queries, keys.mT, values)]
+    mask = jnp.broadcast_to(mask | ~mask.any(-1, keepdims=True), (len(queries), queries.shape[2], values.shape[2]))
     heads = jax.nn.dot_product_attention(*inputs, mask=mask[:, None], implementation=implementation)  # type: ignore[call-overload]
     return heads.swapaxes(1, 2).astype(jnp.float32)
 
@@ -46,6 +47,6 @@ def _check_unchanged(formula: Formula, memory_type: type, config: ModelConfig) -
     queries, keys, values = np.random.default_rng(0).normal(size=(3, 1, config.heads, 5, config.d_k)).astype("float32")
     mask, exact = np.tri(5, dtype=bool)[None], dataclasses.replace(config, dtype="float32", attention_kernel="plain")
     with jax.core.eval_context(), jax.default_matmul_precision("highest"):
-        ours = formula(queries, memory_type(keys, values), mask, exact, NO_NOISE)
-        if not np.allclose(ours, fused(queries, keys, values, mask, "xla"), atol=1e-4):  # type: ignore[arg-type]
+        ours = formula(queries, memory_type(keys.mT, values), mask, exact, NO_NOISE)
+        if not np.allclose(ours, fused(queries, keys.mT, values, mask, "xla"), atol=1e-4):  # type: ignore[arg-type]
             raise UserError("attend() is no longer Equation 1, so cuDNN cannot stand in. Unset model.attention_kernel.")

@@ -1,6 +1,9 @@
 """The small pieces: affine maps, layer normalisation and the feed-forward network of section 3.3."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -11,6 +14,7 @@ from transformer.model.dropout import Noise, dropout
 from transformer.model.products import einsum
 
 LAYER_NORM_EPSILON = 1e-6
+Axes = tuple[tuple[str, int], ...]  # Each axis's logical name and size.
 
 
 def product_dtype(config: ModelConfig) -> str:
@@ -18,28 +22,29 @@ def product_dtype(config: ModelConfig) -> str:
     return "bfloat16" if config.dtype == "bfloat16" else "float32"
 
 
-class Linear(nn.Module):
-    """xW + b. `inputs` and `outputs` give each axis of W its logical name and its size."""
+def parameter(module: nn.Module, name: str, draw: Callable[..., Array], axes: Axes) -> Array:
+    """A weight of `module`. Its axes' logical names decide how a mesh splits it."""
+    names, shape = zip(*axes, strict=True)
+    return cast(Array, module.param(name, nn.with_partitioning(draw, names), shape))
 
-    inputs: tuple[tuple[str, int], ...]
-    outputs: tuple[tuple[str, int], ...]
+
+class Linear(nn.Module):
+    """xW + b, where W has the axes `inputs` and then `outputs`."""
+
+    inputs: Axes
+    outputs: Axes
     dtype: str
     drawn_with: int = 1  # W starts as one of this many parts of a wider Glorot-uniform matrix.
 
     @nn.compact
     def __call__(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        names, shape = zip(*self.inputs, *self.outputs, strict=True)
-        rank = len(self.inputs)
-        fan_in, fan_out = math.prod(shape[:rank]), math.prod(shape[rank:])
+        fan_in, fan_out = (math.prod(size for _, size in axes) for axes in (self.inputs, self.outputs))
         limit = math.sqrt(6 / (fan_in + self.drawn_with * fan_out))
-
-        def glorot(key: Array) -> Array:
-            return jax.random.uniform(key, shape, minval=-limit, maxval=limit)
-
-        kernel = self.param("kernel", nn.with_partitioning(glorot, names))
-        bias = self.param("bias", nn.with_partitioning(nn.initializers.zeros, names[rank:]), shape[rank:])
-        y = einsum("ni,io->no", x.reshape(-1, fan_in), kernel.reshape(fan_in, fan_out), self.dtype)
-        return (y + bias.ravel()).reshape(x.shape[:-rank] + shape[rank:])
+        glorot = functools.partial(jax.random.uniform, minval=-limit, maxval=limit)
+        kernel = parameter(self, "kernel", glorot, self.inputs + self.outputs)
+        bias = parameter(self, "bias", nn.initializers.zeros, self.outputs)
+        y = einsum("ni,io->no", x.reshape(-1, fan_in), kernel.reshape(fan_in, fan_out), self.dtype) + bias.ravel()
+        return y.reshape(x.shape[: -len(self.inputs)] + bias.shape)
 
 
 def layer_norm(name: str) -> nn.LayerNorm:

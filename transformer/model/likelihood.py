@@ -5,6 +5,7 @@ The logits of a whole batch are its largest array, so these work on a few positi
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,7 @@ def _loss_and_gradients(
 ) -> tuple[Array, tuple[Array, Array]]:
     """Takes each chunk's gradients while its logits exist, so they are neither kept nor recomputed."""
 
-    def add_chunk(matrix_gradient: Array, piece: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(matrix_gradient: Array, piece: tuple[Array, Array]) -> tuple[Array, Any]:
         loss, gradients = jax.value_and_grad(
             lambda hidden, matrix: _chunk_loss(hidden, matrix, piece[1], smoothing, dtype).sum(), argnums=(0, 1)
         )(piece[0], matrix)

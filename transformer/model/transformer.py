@@ -103,7 +103,8 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        encoder_layer, decoder_layer = (nn.remat(c) if config.remat else c for c in (EncoderLayer, DecoderLayer))
+        encoder_layer = nn.remat(EncoderLayer) if config.remat else EncoderLayer
+        decoder_layer = nn.remat(DecoderLayer) if config.remat else DecoderLayer
         self.embedding = Embedding(config, self.vocab_size)
         self.encoder = [encoder_layer(config, name=f"encoder_{i}") for i in range(config.encoder_layers)]
         self.decoder = [decoder_layer(config, name=f"decoder_{i}") for i in range(config.decoder_layers)]

@@ -36,7 +36,11 @@ class MetricsLog:
         self._write_whole()
 
     def add(self, line: dict[str, Any]) -> None:
-        events = (_record(step=line["step"], summary={"value": [{"tag": name, "simple_value": line[name]}]}) for name in line if name != "step")
+        events = (
+            _record(step=line["step"], summary={"value": [{"tag": name, "simple_value": line[name]}]})
+            for name in line
+            if name != "step"
+        )
         for path, more in zip(self._files, (json.dumps(line).encode() + b"\n", b"".join(events)), strict=True):
             self._files[path].seek(0, io.SEEK_END)
             self._files[path].write(more)

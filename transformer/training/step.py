@@ -76,7 +76,7 @@ class Trainer:
 
         rows = self.padded_rows(shape)
         source, target = integers(rows, shape.source_length), integers(rows, shape.target_length)
-        batch = Batch((source,) * 3, (target,) * 3, target, integers(rows))  # type: ignore[arg-type]
+        batch = Batch((source,) * 3, (target,) * 3, target, integers(rows))
         requests = jax.ShapeDtypeStruct((self.mesh.size,), jnp.int32, sharding=by_device(self.mesh))
         step = jax.jit(self.step, donate_argnums=0, out_shardings=(self._shardings, replicated(self.mesh)))
         return step.lower(self.abstract_state, batch, integers(), requests)
