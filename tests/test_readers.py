@@ -53,6 +53,11 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
     assert read(tmp_path) == pairs
 
 
+def test_a_spreadsheets_title_and_quotes_are_not_text(tmp_path):
+    (tmp_path / "a.tsv").write_text('My corpus\t\n\n"German"\t"English"\n"Sag ""ja""."\t"Say ""yes""."\n')
+    assert read(tmp_path, "a.tsv") == [('Say "yes".', 'Sag "ja".')]
+
+
 def test_every_way_to_name_a_corpus(tmp_path):
     toy.write_pairs(tmp_path / "a", PAIRS)
     (tmp_path / "b.tsv").write_text("id\tDE\tEn\n1\tJa.\tYes.\n\n")

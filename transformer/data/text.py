@@ -69,16 +69,16 @@ def split_lines(stream: IO[bytes], name: str) -> Iterator[str]:
         except UnicodeDecodeError:
             raise _not_utf8(name, number) from None
         if "\0" in line:  # UTF-16 without a byte order mark is valid UTF-8 full of these.
-            raise _not_utf8(name, number)
+            raise _not_utf8(name, number, " (it has a NUL byte)")
         if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
             raise UserError(f"{name}, line 1: lines seem to end in CR alone. Convert them with: tr '\\r' '\\n'")
         yield line.rstrip("\r\n")
 
 
-def _not_utf8(name: str, number: int) -> UserError:
+def _not_utf8(name: str, number: int, sign: str = "") -> UserError:
     return UserError(
-        f"{name}, line {number}: not UTF-8 text. Convert it from its own encoding, such as WINDOWS-1252 or UTF-16, "
-        f"with: iconv -f WINDOWS-1252 -t UTF-8 {shlex.quote(name)}"
+        f"{name}, line {number}: not UTF-8 text{sign}. Convert it from its own encoding, such as WINDOWS-1252 or "
+        f"UTF-16, with: iconv -f WINDOWS-1252 -t UTF-8 {shlex.quote(name)}"
     )
 
 
