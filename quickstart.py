@@ -17,7 +17,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 # What each task installs, and what it runs.
 TASKS = {
     "demo": (".", ["train.py", "--config=configs/demo.py", "--workdir=runs/demo"]),
-    "test": (".[test]", ["-m", "pytest", "-n", "auto", "--maxprocesses=8"]),
+    "test": (".[test]", ["-m", "pytest", "-n", "auto", "--maxprocesses=8", "--dist=worksteal"]),
 }
 
 

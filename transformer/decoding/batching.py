@@ -24,7 +24,7 @@ from transformer.model.transformer import Transformer
 from transformer.sharding import by_rows
 
 SMALLEST_LENGTH = 32
-REFILLS = 8  # Rows are refilled once this share of them, inverted, has finished.
+REFILLS = 8  # Rows take new sentences in this many groups, so that the encoder gets several at once.
 
 
 class Found(NamedTuple):
@@ -58,7 +58,7 @@ class Search:
         return min(limit, model.max_positions) if model.positions == "learned" else limit
 
     def _rows(self, sentences: int, length: int) -> int:
-        usual = self.config.batch_size or (32 if self.mesh.devices.flat[0].platform == "cpu" else 512)
+        usual = self.config.batch_size or (64 if self.mesh.devices.flat[0].platform == "cpu" else 512)
         rows = max(1, usual * SMALLEST_LENGTH // length * 4 // max(4, self.config.beam_size))
         # A second, smaller shape keeps a handful of sentences from paying for a full batch.
         return self.mesh.size * (rows if 2 * sentences > rows * self.mesh.size else max(1, rows // REFILLS))
