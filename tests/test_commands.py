@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -111,6 +112,13 @@ def test_other_mistakes_are_one_clear_line(cli, corpus, unbroken, tmp_path):
     assert "does not exist" in cli("translate", f"--workdir={unbroken}", "--input=nowhere").error()
     (tmp_path / "config.json").write_text("{}")
     assert "is not a run's config" in cli(*toy.train_flags(corpus, tmp_path)).error()
+
+
+def test_a_log_file_gets_progress_as_whole_lines(cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformer.progress.SECONDS_BETWEEN_LINES", 0)
+    messages = cli(*toy.train_flags(corpus, tmp_path, {"data.dev": "", "data.test": "", "train.steps": 3})).err
+    assert re.search(r"^Training: .* 2/3 \[.*<.* tokens/s\]$", messages, re.MULTILINE)
+    assert "\r" not in messages
 
 
 def test_the_light_commands_load_no_heavy_library(corpus):

@@ -105,6 +105,9 @@ def test_table_3(row):
 
 
 def test_head_widths_follow_overrides(cli):
+    model = resolved("table3:d_k_16").override({"model.heads": 4}).model
+    assert (model.d_k, model.d_v) == (16, 128)
+
     def parameters(*flags):
         return json.loads(cli("plan", "--config=wmt14_en_de_base", "--json", *flags).out)["parameters"]
 

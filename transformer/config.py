@@ -179,8 +179,10 @@ class Config:
         return flatten(dataclasses.asdict(self))
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with some settings, named as in `decode.beam_size`, changed."""
-        return self.from_dict(self.flat() | dict(changes))
+        """A copy with some settings, named as in `decode.beam_size`, changed. Head widths go on following."""
+        values, model = self.flat(), self.model
+        values |= {name: 0 for name in ("model.d_k", "model.d_v") if values[name] * model.heads == model.d_model}
+        return self.from_dict(values | dict(changes))
 
     def _check_together(self) -> None:
         data, model = self.data, self.model
