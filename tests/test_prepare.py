@@ -55,8 +55,8 @@ def test_too_few_pieces_for_the_characters_names_the_setting(data):
 
 def test_filters_drop_what_they_say_and_count_it(data, tmp_path):
     kept = [("a b", "a b c"), ("a b c d", "a b c")]
-    toy.write_pairs(tmp_path / "train", [*kept, ("", "a"), ("a", "a b"), ("a b c d e", "a b c d"), ("a", "☃" * 40)])
-    cache = DataCache(dataclasses.replace(data, max_words=4, max_ratio=1.5, max_length=20, vocab_size=270))
+    toy.write_pairs(tmp_path / "train", [*kept, ("", "a"), ("a", "a b"), ("a b c d e", "a b c d"), ("a", str(7**300))])
+    cache = DataCache(dataclasses.replace(data, max_words=4, max_ratio=1.5, max_length=20, vocab_size=290))
     assert stored_text(cache.load()) == kept
     assert prepare.Summary.load(cache.folder).dropped == dict.fromkeys(
         ["with an empty side", "over data.max_ratio=1.5", "over data.max_words=4", "over data.max_length=20"], 1
