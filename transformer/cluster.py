@@ -20,6 +20,9 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
         # JAX's service would swallow SIGTERM, which the training loop handles itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        if jax.default_backend() == "cpu":
+            # Only process 0 would find its programs cached, and on jax 0.12 they hang beside freshly compiled ones.
+            jax.config.update("jax_enable_compilation_cache", False)
 
 
 def cluster_arguments(
