@@ -91,13 +91,13 @@ def test_faults_on_one_of_two_hosts(corpus, unbroken, tmp_path):
     """SIGTERM, then a kill and a damaged file, against an unbroken run on the same two hosts."""
     flags = toy.train_flags(corpus, tmp_path / "run", QUICK)
 
-    def run(flags, second=toy.PROGRAM):
-        return [toy.finish(host) for host in toy.launch_hosts(flags, (toy.PROGRAM, second), devices=1)]
+    def run(flags, program=toy.PROGRAM):
+        return [toy.finish(host) for host in toy.launch_hosts(flags, program, devices=1)]
 
-    results = run(flags, toy.signalled_at(7, signal.SIGTERM))
+    results = run(flags, toy.signalled_at(7, signal.SIGTERM, host=1))
     assert [result.code for result in results] == [75, 75]
     assert all("saved at step 8" in result.err for result in results)
-    survivor, killed = run(flags, toy.signalled_at(17, signal.SIGKILL))
+    survivor, killed = run(flags, toy.signalled_at(17, signal.SIGKILL, host=1))
     assert (survivor.code != 0, killed.code) == (True, -signal.SIGKILL)
     newest = tmp_path / f"run/checkpoints/{toy.checkpoints(tmp_path / 'run')[-1]}"
     for path in newest.glob("params/ocdbt.process_*/d/*"):

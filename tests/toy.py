@@ -72,14 +72,14 @@ def launch(arguments, devices=1, before=(), program=PROGRAM, **environment):
     return process
 
 
-def signalled_at(step, number):
+def signalled_at(step, number, host=0):
     """The command line, sending itself a signal at a known step: a toy step is faster than a test could react."""
     script = f"""if True:
-        import os, transformer.cli.main as cli, transformer.training.loop as loop
+        import jax, os, transformer.cli.main as cli, transformer.training.loop as loop
         take = loop._Loop.take_step
         def take_and_signal(self, fed):
             take(self, fed)
-            if fed.step == {step}:
+            if (fed.step, jax.process_index()) == ({step}, {host}):
                 os.kill(os.getpid(), {number:d})
         loop._Loop.take_step = take_and_signal
         cli.main()"""
@@ -92,12 +92,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch_hosts(arguments, programs=(PROGRAM, PROGRAM), devices=2):
-    together = [f"--coordinator=127.0.0.1:{free_port()}", f"--processes={len(programs)}"]
-    return [
-        launch([*arguments, *together, f"--process_id={host}"], devices, program=program)
-        for host, program in enumerate(programs)
-    ]
+def launch_hosts(arguments, program=PROGRAM, devices=2):
+    """Both run the same program: on jax 0.12, CPU hosts hang if their steps differ, even in the call stack."""
+    together = [f"--coordinator=127.0.0.1:{free_port()}", "--processes=2"]
+    return [launch([*arguments, *together, f"--process_id={host}"], devices, program=program) for host in range(2)]
 
 
 def finish(process, seconds=300):
