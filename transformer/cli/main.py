@@ -34,6 +34,13 @@ class _Messages(logging.Handler):
             tqdm.write(f"warning: {message}", sys.stderr)
 
 
+def _report_unless_abandoned_read(lost: "sys.UnraisableHookArgs") -> None:
+    """After one read of a checkpoint fails, Orbax abandons the others, and they raise when they are collected."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(lost.exc_traceback))
+    if not any(name.startswith(("orbax", "asyncio")) for name in modules) and "Event loop is closed" not in str(lost.exc_value):
+        sys.__unraisablehook__(lost)
+
+
 def _set_up_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -44,7 +51,7 @@ def _set_up_output() -> None:
     # Orbax and TFDS log, with tracebacks, the very failures that are reported here in one line.
     for library in ("absl", "asyncio", "sacrebleu"):
         logging.getLogger(library).disabled = True
-    sys.unraisablehook = lambda lost: "Event loop is closed" in str(lost.exc_value) or sys.__unraisablehook__(lost)
+    sys.unraisablehook = _report_unless_abandoned_read
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("EPATH_USE_TF", "0")  # Buckets go through gcsfs, whether or not TensorFlow is installed.
 
