@@ -7,6 +7,7 @@ for the rest of the package. Stored runs take a missing setting from here, so a 
 import dataclasses
 import difflib
 import math
+import sys
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,10 @@ if typing.TYPE_CHECKING:
 
 
 def setting(default: Any, meaning: str, **rules: Any) -> Any:
-    """A field. The rules are `least`, `above`, `below`, `choices`, and `free`: a resume may change it."""
+    """A field. Its range is `least`, `above`, `below` or `choices`.
+
+    A resume may change one that is `free`. No flag lets it change an `architecture` one, which shapes the weights.
+    """
     return field(default=default, metadata={"meaning": meaning, **rules})
 
 
@@ -29,11 +33,12 @@ class DataConfig:
     target_language: str = setting("de", "Language to translate into. It also picks BLEU's tokenizer.")
     dir: str = setting("", "Folder for relative corpus names, or TFDS's data folder.", free=True)
     train: str = setting("train", "Training corpus.", free=True)
-    dev: str = setting("", "Corpus scored during training. Empty: none.", free=True)
-    test: str = setting("", "Corpus scored once, after training. Empty: none.", free=True)
+    dev: str = setting("", "Corpus scored during training, or `held_out:N`. Empty: none.", free=True)
+    test: str = setting("", "Corpus scored once, after training, or `held_out:N`. Empty: none.", free=True)
     cache_dir: str = setting("", "Folder for prepared data. Empty: the user's cache folder.", free=True)
     download_url: str = setting("", "Where the files in `downloads` come from.", free=True)
     downloads: tuple[str, ...] = setting((), "Files fetched when missing, each `NAME:SHA256`.", free=True)
+    tokenizer: str = setting("", "Your own SentencePiece model. Empty: one is trained.", free=True)
     vocab_size: int = setting(37_000, "Subwords, shared by both languages.", least=262)
     vocab_sample: int = setting(1_000_000, "Pairs sampled to train the vocabulary.", least=1)
     max_length: int = setting(
@@ -49,20 +54,20 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    encoder_layers: int = setting(6, "N of the encoder.", least=1)
-    decoder_layers: int = setting(6, "N of the decoder.", least=1)
-    d_model: int = setting(512, "Width of the embeddings and the residual stream.", least=2)
-    d_ff: int = setting(2048, "Width of the feed-forward layer.", least=1)
-    heads: int = setting(8, "Attention heads.", least=1)
-    d_k: int = setting(0, "Width of a head's queries and keys. 0: `d_model / heads`.", least=0)
-    d_v: int = setting(0, "Width of a head's values. 0: `d_model / heads`.", least=0)
+    encoder_layers: int = setting(6, "N of the encoder.", least=1, architecture=True)
+    decoder_layers: int = setting(6, "N of the decoder.", least=1, architecture=True)
+    d_model: int = setting(512, "Width of the embeddings and the residual stream.", least=2, architecture=True)
+    d_ff: int = setting(2048, "Width of the feed-forward layer.", least=1, architecture=True)
+    heads: int = setting(8, "Attention heads.", least=1, architecture=True)
+    d_k: int = setting(0, "Width of a head's queries and keys. 0: `d_model / heads`.", least=0, architecture=True)
+    d_v: int = setting(0, "Width of a head's values. 0: `d_model / heads`.", least=0, architecture=True)
     dropout: float = setting(0.1, "On each sub-layer's output and on the embedding sums.", least=0, below=1)
     attention_dropout: float = setting(0.0, "On the attention weights.", least=0, below=1)
     relu_dropout: float = setting(0.0, "After the feed-forward layer's ReLU.", least=0, below=1)
-    pre_norm: bool = setting(False, "Normalise before each sub-layer, and once after each stack.")
-    positions: str = setting("sinusoidal", "Position signal.", choices=("sinusoidal", "learned"))
-    max_positions: int = setting(512, "Rows of a learned position table.", least=2)
-    tie_embeddings: bool = setting(True, "One matrix for the source, the target and the output.")
+    pre_norm: bool = setting(False, "Normalise before each sub-layer, and once after each stack.", architecture=True)
+    positions: str = setting("sinusoidal", "Position signal.", choices=("sinusoidal", "learned"), architecture=True)
+    max_positions: int = setting(512, "Rows of a learned position table.", least=2, architecture=True)
+    tie_embeddings: bool = setting(True, "One matrix for the source, the target and the output.", architecture=True)
     dtype: str = setting(
         "auto", "Inputs of matrix products. `auto` takes the faster.", choices=("auto", "float32", "bfloat16")
     )
@@ -87,6 +92,10 @@ class ModelConfig:
                 "up to 128. Use model.attention_kernel=plain."
             )
 
+    @property
+    def most_positions(self) -> int:
+        return self.max_positions if self.positions == "learned" else sys.maxsize
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
@@ -103,7 +112,9 @@ class OptimizerConfig:
 class TrainConfig:
     steps: int = setting(100_000, "Updates in all.", least=1, below=2**31, free=True)
     batch_tokens: int = setting(25_000, "Mean real target tokens a step, over all devices.", least=1)
-    accumulation: int = setting(1, "Pieces that a batch is computed in, to save memory.", least=1, free=True)
+    accumulation: int = setting(
+        1, "Pieces that a batch is computed in, to save memory. A CPU may use more.", least=1, free=True
+    )
     label_smoothing: float = setting(0.1, "Probability moved from the true token to the rest.", least=0, below=1)
     log_every: int = setting(100, "Steps between lines of `metrics.jsonl`.", least=1, free=True)
     eval_every: int = setting(5000, "Steps between dev scores.", least=1, free=True)
@@ -116,7 +127,21 @@ class TrainConfig:
         10.0, "Most minutes between resumable checkpoints. 0: no clock.", least=0, free=True
     )
     skip_steps: tuple[int, ...] = setting((), "Steps whose batch makes no update.", free=True)
+    init_from: str = setting("", "A run whose weights and vocabulary this one starts from. Empty: none.", free=True)
+    keep_best: bool = setting(False, "Also keep the checkpoint with the best dev score.", free=True)
+    best_by: str = setting("dev_sacrebleu", "That score.", choices=("dev_sacrebleu", "dev_perplexity"), free=True)
+    patience: int = setting(
+        0, "Stop after this many dev scores without a new best, and keep the best. 0: never.", least=0, free=True
+    )
+    profile_steps: tuple[int, ...] = setting((), "The first and the last step of a profiler trace.", free=True)
     deterministic: bool = setting(False, "On a GPU, use only kernels that repeat bit for bit.", free=True)
+
+    @property
+    def tracks_best(self) -> bool:
+        return self.keep_best or self.patience > 0
+
+    def has_lost_patience(self, scores_since_best: int) -> bool:
+        return 0 < self.patience <= scores_since_best
 
 
 @dataclass(frozen=True)
@@ -131,6 +156,22 @@ class DecodeConfig:
         256, "A source with more subwords is translated in parts.", least=2, below=4097, free=True
     )
     batch_size: int = setting(0, "Short sentences searched at once on a device. 0: by device.", least=0, free=True)
+    weights: str = setting("average", "Which weights are used.", choices=("average", "best"), free=True)
+    method: str = setting(
+        "beam", "`mbr` takes the sample that is most like the others.", choices=("beam", "sample", "mbr"), free=True
+    )
+    temperature: float = setting(1.0, "Sampling divides the log-probabilities by this.", least=0.01, free=True)
+    top_k: int = setting(0, "Sample among this many likeliest tokens. 0: all.", least=0, free=True)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this probability.", above=0, free=True)
+    seed: int = setting(0, "With a line's text, fixes its samples.", least=0, below=2**32, free=True)
+    samples: int = setting(16, "Samples that `mbr` chooses among.", least=2, below=1025, free=True)
+
+    def __post_init__(self) -> None:
+        if self.top_p > 1:
+            raise UserError(f"decode.top_p is a probability: it must be at most 1, not {self.top_p}.")
+        for name in ("temperature", "top_k", "top_p"):
+            if self.method == "beam" and getattr(self, name) != getattr(DecodeConfig, name):
+                raise UserError(f"beam search has no use for decode.{name}. Add --config.decode.method=sample")
 
 
 @dataclass(frozen=True)
@@ -185,7 +226,7 @@ class Config:
         return self.from_dict(values | dict(changes))
 
     def _check_together(self) -> None:
-        data, model = self.data, self.model
+        data, model, train = self.data, self.model, self.train
         if self.decode.average > self.train.keep_checkpoints:
             raise UserError(
                 f"decode.average={self.decode.average} needs more checkpoints than train.keep_checkpoints="
@@ -199,6 +240,20 @@ class Config:
             raise UserError("data.train is empty. Name a corpus, such as --config.data.train=train.en,train.de")
         if 0 < data.max_ratio < 1:
             raise UserError("data.max_ratio is the longer side over the shorter: use 1 or more, or 0 for no limit.")
+        if train.tracks_best and not data.dev:
+            raise UserError("train.keep_best and train.patience need a dev set. Set data.dev, such as to held_out:500")
+        if self.decode.weights == "best" and not train.tracks_best:
+            raise UserError("decode.weights=best needs a run that trains with train.keep_best or train.patience.")
+        if train.init_from and data.tokenizer:
+            raise UserError("train.init_from brings its own vocabulary. Leave data.tokenizer empty.")
+        traced = train.profile_steps
+        if traced and not (len(traced) == 2 and 1 <= traced[0] <= traced[1] <= train.steps):
+            raise UserError("train.profile_steps must be a first and a last step within train.steps, as in 10,12")
+
+    def architecture_changes(self, before: "Config") -> dict[str, tuple[Any, Any]]:
+        """Each setting that shapes the weights and differs, with its value there and here."""
+        old, new = before.flat(), self.flat()
+        return {n: (old[n], new[n]) for n in new if old[n] != new[n] and SETTINGS[n].metadata.get("architecture")}
 
 
 def _groups() -> Iterator[tuple[str, Any]]:
