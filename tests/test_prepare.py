@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import pytest
+import sentencepiece
 import toy
 
 from transformer import UserError
@@ -107,3 +108,48 @@ def test_prepare_goes_on_after_a_kill(data, tmp_path):
     resumed, fresh = cache.load(), DataCache(dataclasses.replace(data, cache_dir=str(tmp_path / "other"))).load()
     assert resumed.digest == fresh.digest
     np.testing.assert_equal(vars(resumed.store), vars(fresh.store))
+
+
+def test_held_out_pairs_leave_the_training_text_whatever_its_order(data, tmp_path):
+    pairs = toy.sentence_pairs(200)
+    pairs += [(source.upper(), "ANOTHER") for source, _ in pairs]
+    data, seen = dataclasses.replace(data, dev="held_out:5", test="held_out:1000"), []
+    for order in (pairs, pairs[::-1]):
+        toy.write_pairs(tmp_path / "train", order)
+        prepared, splits = DataCache(data).load_with_splits()
+        train, dev, test = ({s.lower() for s, _ in part} for part in (stored_text(prepared), *splits.values()))
+        assert train | dev | test == {source.lower() for source, _ in pairs}
+        assert (
+            [len(dev), len(test)] == [5, len(train | dev | test) // 10] == [len(dev - test - train), len(test - train)]
+        )
+        seen.append(splits)
+    assert seen[0] == seen[1]
+
+
+def test_dev_or_test_sentences_in_the_training_data_are_counted(cli, tmp_path):
+    train = toy.sentence_pairs(200)
+    near_miss = max((source for source, _ in train), key=len)[:-1] + "z"
+    toy.write_pairs(tmp_path / "train", train)
+    toy.write_pairs(tmp_path / "dev", [(near_miss, "A"), ("", "B")])
+    toy.write_pairs(tmp_path / "test", [("new", "A"), (f" {train[7][0]}", "B"), train[199]])
+    settings = (f"--config.data.{split}={tmp_path / split}" for split in ("train", "dev", "test"))
+    messages = cli("prepare", "--config=demo", *settings).err
+    assert "warning: 2 of 3 test sentences also occur in the training data, first on line 2" in messages
+    assert "dev sentences" not in messages
+    for split, count in (("train", 200), ("dev", 2), ("test", 3)):
+        assert f"{split}: {tmp_path / split}, {count} pairs kept; dropped: none" in messages
+
+
+@pytest.mark.parametrize("options", [{}, {"bos_id": -1, "eos_id": 1, "pad_id": 2, "unk_id": 0, "model_type": "bpe"}])
+def test_somebody_elses_sentencepiece_model_gives_its_own_pieces(data, tmp_path, options):
+    pairs = toy.sentence_pairs(200)
+    sentences = (side for pair in pairs for side in pair)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_prefix=tmp_path / "own", vocab_size=100, minloglevel=2, **options
+    )
+    prepared = DataCache(dataclasses.replace(data, tokenizer=f"{tmp_path}/own.model")).load()
+    ours, theirs = prepared.tokenizer, sentencepiece.SentencePieceProcessor(f"{tmp_path}/own.model")
+    assert (ours.pieces[:4], stored_text(prepared)) == (["<pad>", "<s>", "</s>", "<unk>"], pairs)
+    assert [ours.pieces[token] for token in ours.encode([pairs[0][0]])[0]] == theirs.encode(pairs[0][0], out_type=str)
+    assert ours.encode(["日"])[0][-1] == UNKNOWN
+    assert len(DataCache(data).load().tokenizer) == 400

@@ -4,7 +4,9 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
 import lzma
+import shutil
 import threading
 
 import pytest
@@ -13,10 +15,12 @@ import toy
 from transformer import UserError, load_config
 from transformer.config import Config, DataConfig
 from transformer.data.corpus import Corpus
+from transformer.data.text import split_lines
 
 PAIRS = [("One.", "Eins."), ('"Two" m²', "„Zwei“ m²"), ("Three.", "Drei.")]
 SAVED_AS = {
     "crlf": ("", lambda text: text.replace(b"\n", b"\r\n")),
+    "cr": ("", lambda text: text.replace(b"\n", b"\r")),
     "bom": ("", lambda text: b"\xef\xbb\xbf" + text),
     "no final newline": ("", lambda text: text[:-1]),
     "blank last lines": ("", lambda text: text + b"\n \n"),
@@ -53,15 +57,17 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
     assert read(tmp_path) == pairs
 
 
-def test_a_spreadsheets_title_and_quotes_are_not_text(tmp_path):
-    (tmp_path / "a.tsv").write_text('My corpus\t\n\n"German"\t"English"\n"Sag ""ja""."\t"Say ""yes""."\n')
-    assert read(tmp_path, "a.tsv") == [('Say "yes".', 'Sag "ja".')]
+def test_lines_that_end_in_cr_alone_may_fill_megabytes():
+    lines = [f"line {number}" * (number % 99) for number in range(9000)]
+    assert list(split_lines(io.BytesIO("\r".join(lines).encode()), "a")) == lines
 
 
 def test_every_way_to_name_a_corpus(tmp_path):
     toy.write_pairs(tmp_path / "a", PAIRS)
     (tmp_path / "b.tsv").write_text("id\tDE\tEn\n1\tJa.\tYes.\n\n")
     assert read(tmp_path, "a.de,a.en") == [pair[::-1] for pair in PAIRS]
+    shutil.copy(tmp_path / "b.tsv", tmp_path / "b, c+d.tsv")
+    assert read(tmp_path, "b, c+d.tsv") * 2 == read(tmp_path, "b*.tsv") == [("Yes.", "Ja.")] * 2
     assert read("/nowhere", f"{tmp_path}/a+{tmp_path}/b.tsv") == [*PAIRS, ("Yes.", "Ja.")]
 
 
@@ -73,32 +79,28 @@ def test_every_way_to_name_a_corpus(tmp_path):
         ("Eins.\nZwölf.\nDrei.\n".encode("cp1252"), "a.de, line 2: not UTF-8.*iconv"),
         ("Eins.\nZwei.\nDrei.\n".encode("utf-16"), "a.de, line 1: not UTF-8"),
         ("Eins.\nZwei.\nDrei.\n".encode("utf-16-le"), "a.de, line 1: not UTF-8"),
-        (b"Eins.\rZwei.\rDrei.\r", "a.de, line 1: lines seem to end in CR"),
+        (b"Eins.\nZwei.\0\nDrei.\n", "a.de, line 2: a NUL byte"),
         (gzip.compress(b"Eins.\n" + b"x" * 2**24), "a.de, line 2: over 1 MB"),
         (gzip.compress(b"Eins.\nZwei.\nDrei.\n")[:-9], "cannot read .*a.de"),
+        (gzip.compress(b"Eins.\nZwei.\nDrei.\n")[:10] + b"\xff" * 30, "cannot read .*a.de"),
     ],
-    ids=["short", "shifted", "cp1252", "utf-16", "utf-16 without a mark", "cr", "long line", "cut gzip"],
+    ids=[
+        "short",
+        "shifted",
+        "cp1252",
+        "utf-16",
+        "utf-16 without a mark",
+        "nul",
+        "long line",
+        "cut gzip",
+        "damaged gzip",
+    ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
     toy.write_pairs(tmp_path / "a", PAIRS)
     (tmp_path / "a.de").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a\tb\nc\td\te\n", "line 2: expected 2"),
-        ("a;b\n", "line 1: expected 2"),
-        ("1\ta\tb\n", "found 3.*header"),
-        ("en\tfr\n", "does not name both"),
-    ],
-)
-def test_an_ambiguous_table_is_refused(tmp_path, text, message):
-    (tmp_path / "a.tsv").write_text(text)
-    with pytest.raises(UserError, match=message):
-        read(tmp_path, "a.tsv")
 
 
 def test_the_demos_splits_share_no_sentence_and_its_german_is_right(tmp_path):

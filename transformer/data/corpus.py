@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-import re
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,13 +12,12 @@ from etils import epath
 
 from transformer.config import DataConfig
 from transformer.data.download import download_if_missing
+from transformer.data.formats.files import BOTH_SIDES, COMPRESSIONS, format_of, read_one_file, read_two_files
+from transformer.data.formats.languages import Languages
 from transformer.data.synthetic import SyntheticCorpus
-from transformer.data.table import read_table
-from transformer.data.text import Pair, align, open_binary, read_lines
+from transformer.data.text import Pair, open_binary
 from transformer.data.tfds import TfdsCorpus
 from transformer.errors import UserError
-
-_COMPRESSIONS = ("", ".gz", ".bz2", ".xz")
 
 
 class Source(Protocol):
@@ -30,27 +30,21 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class TwoFiles:
-    source: epath.Path
-    target: epath.Path
+class Files:
+    """One file that holds both sides, or one for each."""
 
-    def pairs(self) -> Iterator[Pair]:
-        return align(read_lines(self.source), read_lines(self.target), str(self.source), str(self.target))
+    paths: tuple[epath.Path, ...]
+    languages: Languages
 
-    def fingerprint(self) -> str:
-        return _file_hash(self.source) + _file_hash(self.target)
-
-
-@dataclass(frozen=True)
-class Table:
-    path: epath.Path
-    languages: tuple[str, str]
-
-    def pairs(self) -> Iterator[Pair]:
-        return read_table(self.path, self.languages)
+    def pairs(self, dropped: Counter[str] | None = None) -> Iterator[Pair]:
+        dropped = Counter() if dropped is None else dropped
+        if len(self.paths) == 2:
+            return read_two_files(self.paths[0], self.paths[1], self.languages, dropped)
+        return read_one_file(self.paths[0], self.languages, dropped)
 
     def fingerprint(self) -> str:
-        return _file_hash(self.path)
+        """The same bytes read differently as TSV and as CSV."""
+        return "".join(_file_hash(path) + (format_of(path) == ".csv") * ".csv" for path in self.paths)
 
 
 class Corpus:
@@ -58,11 +52,12 @@ class Corpus:
 
     def __init__(self, name: str, config: DataConfig) -> None:
         self.name = name
-        self._sources = [_find_source(part.strip(), config) for part in name.split("+")] if name else []
+        self._sources = [source for part in _split(name, "+", config) for source in _find_sources(part, config)]
 
-    def pairs(self) -> Iterator[Pair]:
+    def pairs(self, dropped: Counter[str] | None = None) -> Iterator[Pair]:
+        """`dropped` counts the entries that are no pair, by their reason."""
         for source in self._sources:
-            yield from source.pairs()
+            yield from source.pairs(dropped) if isinstance(source, Files) else source.pairs()
 
     def is_built(self) -> bool:
         """False if reading it would first have TFDS build a data set."""
@@ -72,29 +67,35 @@ class Corpus:
         return "+".join(source.fingerprint() for source in self._sources)
 
 
-def read_held_out(name: str, config: DataConfig, here_first: bool = False) -> list[Pair]:
-    """A dev or test set, whole: no line is dropped. `here_first` prefers the working folder to `data.dir`."""
+def prefer_working_folder(name: str, config: DataConfig) -> DataConfig:
+    """The settings that find a corpus in the working folder if it is there, and otherwise in `data.dir`."""
     here = dataclasses.replace(config, dir="")
-    first = re.split("[+,]", name)[0].strip()
-    if here_first and (_existing_file(first, here) or _existing_file(f"{first}.{config.source_language}", here)):
-        config = here
-    pairs = list(Corpus(name, config).pairs())
-    if name and not any(source.strip() for source, _ in pairs):
-        raise UserError(f"the corpus {name} has no sentences. Name another, or none.")
-    return pairs
+    first = _split(_split(name, "+", here)[0], ",", here)[0]
+    is_here = _existing_file(first, here) or _side_of(first, config.source_language, here) or _shards(first, here)
+    return here if is_here else config
 
 
-def _find_source(name: str, config: DataConfig) -> Source:
+def _split(name: str, separator: str, config: DataConfig) -> list[str]:
+    """A file's own name may hold a comma or a plus."""
+    if not name or (separator in name and _existing_file(name, config)):
+        return [name] if name else []
+    return [part.strip() for part in name.split(separator)]
+
+
+def _find_sources(name: str, config: DataConfig) -> list[Source]:
     languages = config.source_language, config.target_language
     if name.startswith("synthetic:"):
-        return SyntheticCorpus(name.removeprefix("synthetic:"), languages)
+        return [SyntheticCorpus(name.removeprefix("synthetic:"), languages)]
     if name.startswith("tfds:"):
-        return TfdsCorpus(name.removeprefix("tfds:"), config.dir, languages)
-    if name.count(",") == 1:
-        return TwoFiles(*(_find_file(side.strip(), config) for side in name.split(",")))
-    if (path := _existing_file(name, config)) is not None:
-        return Table(path, languages)
-    return TwoFiles(*(_find_file(f"{name}.{language}", config) for language in languages))
+        return [TfdsCorpus(name.removeprefix("tfds:"), config.dir, languages)]
+    if len(sides := _split(name, ",", config)) == 2:
+        return [Files(tuple(_find_file(side, config) for side in sides), languages)]
+    if paths := [path] if (path := _existing_file(name, config)) else _shards(name, config):
+        return [Files((path,), languages) for path in paths]
+    if name.lower().endswith((*BOTH_SIDES, *COMPRESSIONS)):
+        return [Files((_find_file(name, config),), languages)]
+    found = (_side_of(name, language, config) or _find_file(f"{name}.{language}", config) for language in languages)
+    return [Files(tuple(found), languages)]
 
 
 def _in_data_dir(name: str, config: DataConfig) -> epath.Path:
@@ -103,8 +104,19 @@ def _in_data_dir(name: str, config: DataConfig) -> epath.Path:
 
 
 def _existing_file(name: str, config: DataConfig) -> epath.Path | None:
-    candidates = (_in_data_dir(name + suffix, config) for suffix in _COMPRESSIONS)
-    return next((path for path in candidates if path.exists() and not path.is_dir()), None)
+    candidates = (_in_data_dir(name + suffix, config) for suffix in ("", *COMPRESSIONS))
+    return next((path for path in candidates if len(path.name) < 250 and path.exists() and not path.is_dir()), None)
+
+
+def _side_of(prefix: str, language: str, config: DataConfig) -> epath.Path | None:
+    spellings = dict.fromkeys((language, language.lower(), language.upper()))
+    names = (f"{prefix}.{code}{suffix}" for suffix, code in itertools.product(("", ".txt", ".xml", ".sgm"), spellings))
+    return next(filter(None, (_existing_file(name, config) for name in names)), None)
+
+
+def _shards(pattern: str, config: DataConfig) -> list[epath.Path]:
+    path = _in_data_dir(pattern, config)
+    return sorted(path.parent.glob(path.name)) if "*" in path.name else []
 
 
 def _find_file(name: str, config: DataConfig) -> epath.Path:

@@ -8,7 +8,6 @@ import json
 import logging
 import random
 import shutil
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,9 +17,9 @@ from etils import epath
 from filelock import FileLock
 
 from transformer.config import DataConfig
-from transformer.data.corpus import Corpus
 from transformer.data.download import local_cache
-from transformer.data.store import FILES, TokenStore
+from transformer.data.splits import Splits, reasons, warn_of_overlap
+from transformer.data.store import FILES, TokenStore, checksums
 from transformer.data.text import Pair
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
@@ -57,9 +56,6 @@ class Summary:
     def load(cls, folder: Path) -> "Summary":
         return cls(**json.loads((folder / _SUMMARY).read_text()))
 
-    def reasons(self) -> str:
-        return ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items() if count) or "none"
-
 
 @dataclass(frozen=True)
 class Prepared:
@@ -69,16 +65,20 @@ class Prepared:
 
 
 class DataCache:
-    """Where one training corpus, under one set of data settings, is kept."""
+    """Where one training corpus, under one set of data settings, is kept. A given `tokenizer` is used as it is."""
 
-    def __init__(self, config: DataConfig) -> None:
-        self._config, self._corpus = config, Corpus(config.train, config)
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer | None = None) -> None:
+        self._config, self._splits = config, Splits(config)
+        self._corpus = self._splits.corpus
+        self._tokenizer = tokenizer or (Tokenizer.read(config.tokenizer) if config.tokenizer else None)
 
     @functools.cached_property
     def folder(self) -> Path:
         """Only a local file can be mapped, so a cache in a bucket has a copy on each host."""
         config = self._config
         identity = [FORMAT_VERSION, self._corpus.fingerprint(), [getattr(config, name) for name in _SHAPING_SETTINGS]]
+        if self._splits.sizes or self._tokenizer:
+            identity += [self._splits.sizes, self._tokenizer and hashlib.sha256(self._tokenizer.model).hexdigest()]
         root = Path(config.cache_dir) if config.cache_dir and "://" not in config.cache_dir else local_cache()
         return root.expanduser() / "prepared" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
 
@@ -96,7 +96,7 @@ class DataCache:
             self._create()
         try:
             summary, tokenizer = Summary.load(self.folder), Tokenizer((self.folder / _TOKENIZER).read_bytes())
-            is_whole = [_crc(self.folder / name) for name in FILES] == summary.file_crcs
+            is_whole = checksums(self.folder) == summary.file_crcs
         except (FileNotFoundError, ValueError, RuntimeError):
             is_whole = False
         if not is_whole:
@@ -105,13 +105,22 @@ class DataCache:
             for name in (*FILES, _TOKENIZER, _SUMMARY):  # The summary goes last: it marks the copy as whole.
                 _copy(self.folder / name, self._remote / name)
         store = TokenStore.open(self.folder, len(tokenizer))
-        log.info(f"train: {self._corpus.name}, {len(store):,} pairs kept; dropped: {summary.reasons()}")
-        if len(tokenizer) < (wanted := self._config.vocab_size):
+        log.info(f"train: {self._corpus.name}, {len(store):,} pairs kept; dropped: {reasons(summary.dropped)}")
+        if not self._tokenizer and len(tokenizer) < (wanted := self._config.vocab_size):
             log.warning(f"this corpus is too small for data.vocab_size={wanted:,}: it gives {len(tokenizer):,} pieces.")
         expected = self._config.expected_pairs
         if expected and abs(len(store) / expected - 1) > 0.1:
             log.warning(f"{len(store):,} training pairs, but this recipe expects about {expected:,}.")
         return Prepared(tokenizer, store, summary.digest)
+
+    def load_with_splits(self) -> tuple[Prepared, dict[str, list[Pair]]]:
+        """Also the dev and test text. That is read first, so that a fault in it shows before any long work."""
+        splits, data = self._splits.dev_and_test(), self.load()
+        for split, pairs in splits.items():
+            warn_of_overlap(split, pairs, data.tokenizer, data.store)
+        if splits["dev"] and splits["dev"] == splits["test"]:
+            log.warning("dev and test are the same text, so whatever dev picks is picked on the test set.")
+        return data, splits
 
     def _in_bucket(self) -> bool:
         return self._remote is not None and (self._remote / _SUMMARY).exists()
@@ -129,8 +138,8 @@ class DataCache:
             else:
                 log.info(f"Preparing {self._corpus.name} in {self.folder}")
                 if not (partial / _SUMMARY).exists():
-                    _train_vocabulary(self._corpus, self._config, partial)
-                _tokenize(self._corpus, self._config, partial)
+                    _survey(self._splits, self._tokenizer, partial)
+                _tokenize(self._splits, partial)
             partial.rename(self.folder)
 
 
@@ -139,13 +148,9 @@ def _copy(source: epath.PathLike, destination: epath.PathLike) -> None:
         shutil.copyfileobj(reader, writer, 2**24)
 
 
-def _crc(path: Path) -> int:
-    with path.open("rb") as file:
-        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
-
-
-def _usable_pairs(corpus: Corpus, config: DataConfig, dropped: Counter[str]) -> Iterator[Pair]:
-    for pair in corpus.pairs():
+def _usable_pairs(splits: Splits, dropped: Counter[str]) -> Iterator[Pair]:
+    config = splits.config
+    for pair in splits.training_pairs(dropped):
         if not pair[0].strip() or not pair[1].strip():
             dropped["with an empty side"] += 1
             continue
@@ -160,19 +165,19 @@ def _usable_pairs(corpus: Corpus, config: DataConfig, dropped: Counter[str]) -> 
         yield pair
 
 
-def _nothing_left(corpus: Corpus, summary: Summary) -> UserError:
+def _nothing_left(splits: Splits, summary: Summary) -> UserError:
     return UserError(
-        f"{corpus.name} leaves no pair to train on (dropped: {summary.reasons()}). "
+        f"{splits.corpus.name} leaves no pair to train on (dropped: {reasons(summary.dropped)}). "
         "Check the corpus, or raise the limit that dropped them."
     )
 
 
-def _train_vocabulary(corpus: Corpus, config: DataConfig, folder: Path) -> None:
-    """The first pass: a reservoir sample of the whole corpus, under a seed that is not the run's."""
-    rng, summary = random.Random(0), Summary()
+def _survey(splits: Splits, tokenizer: Tokenizer | None, folder: Path) -> None:
+    """The first pass. It counts, and trains a vocabulary on a reservoir sample, under a seed that is not the run's."""
+    config, rng, summary = splits.config, random.Random(0), Summary()
     sample: list[tuple[bytes, bytes]] = []  # One wide character makes a whole `str` wide.
     dropped: Counter[str] = Counter()
-    for source, target in progress_bar("Reading", "pairs", _usable_pairs(corpus, config, dropped)):
+    for source, target in progress_bar("Reading", "pairs", _usable_pairs(splits, dropped)):
         summary.usable += 1
         if len(sample) < config.vocab_sample:
             sample.append((source.encode(), target.encode()))
@@ -180,30 +185,29 @@ def _train_vocabulary(corpus: Corpus, config: DataConfig, folder: Path) -> None:
             sample[place] = source.encode(), target.encode()
     summary.dropped = dict(dropped)
     if not sample:
-        raise _nothing_left(corpus, summary)
-    log.info(f"Training the vocabulary on {len(sample):,} of {summary.usable:,} pairs")
-    sentences = (side.decode() for _ in range(len(sample)) for side in sample.pop())
-    tokenizer = Tokenizer.train(sentences, config.vocab_size)
+        raise _nothing_left(splits, summary)
+    if tokenizer is None:
+        log.info(f"Training the vocabulary on {len(sample):,} of {summary.usable:,} pairs")
+        sentences = (side.decode() for _ in range(len(sample)) for side in sample.pop())
+        tokenizer = Tokenizer.train(sentences, config.vocab_size)
     (folder / _TOKENIZER).write_bytes(tokenizer.model)
     summary.digest = tokenizer.digest()
     summary.save(folder)
 
 
-def _tokenize(corpus: Corpus, config: DataConfig, folder: Path) -> None:
+def _tokenize(splits: Splits, folder: Path) -> None:
     """The second pass. It records each chunk as done, so after a kill it goes on from there."""
-    summary, tokenizer = Summary.load(folder), Tokenizer((folder / _TOKENIZER).read_bytes())
+    config, summary, tokenizer = splits.config, Summary.load(folder), Tokenizer((folder / _TOKENIZER).read_bytes())
     for name, size in zip(FILES, summary.file_sizes, strict=True):
         with (folder / name).open("ab") as file:
             file.truncate(size)
     too_long = f"over data.max_length={config.max_length}"
-    pairs = itertools.islice(_usable_pairs(corpus, config, Counter()), summary.tokenized, None)
+    pairs = itertools.islice(_usable_pairs(splits, Counter()), summary.tokenized, None)
     with progress_bar("Tokenizing", "pairs", total=summary.usable, initial=summary.tokenized) as bar:
         while chunk := list(itertools.islice(pairs, CHUNK_PAIRS)):
             encoded = zip(*(tokenizer.encode(side) for side in zip(*chunk, strict=True)), strict=True)
             store = TokenStore.of([(s, t) for s, t in encoded if max(len(s), len(t)) < config.max_length])
-            for index, block in enumerate(store.append_to(folder, len(tokenizer))):
-                summary.file_sizes[index] += len(block)
-                summary.file_crcs[index] = zlib.crc32(block, summary.file_crcs[index])
+            store.append_to(folder, len(tokenizer), summary.file_sizes, summary.file_crcs)
             summary.digest = hashlib.sha256(summary.digest.encode() + store.tokens.astype("<u4").tobytes()).hexdigest()
             summary.tokenized += len(chunk)
             summary.dropped[too_long] = summary.dropped.get(too_long, 0) + len(chunk) - len(store)
@@ -211,4 +215,4 @@ def _tokenize(corpus: Corpus, config: DataConfig, folder: Path) -> None:
             bar.update(len(chunk))
     if not any(summary.file_sizes):
         shutil.rmtree(folder)
-        raise _nothing_left(corpus, summary)
+        raise _nothing_left(splits, summary)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,16 @@ TokenPair = tuple[Sequence[int], Sequence[int]]
 
 def _dtypes(vocab_size: int) -> tuple[str, str, str]:
     return "<u2" if vocab_size <= 2**16 else "<u4", "<i8", "<u2"
+
+
+def checksums(folder: Path) -> list[int]:
+    """The CRC-32 of each of the `FILES`."""
+    crcs = [0] * len(FILES)
+    for index, name in enumerate(FILES):
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**24):
+                crcs[index] = zlib.crc32(block, crcs[index])
+    return crcs
 
 
 @dataclass(frozen=True)
@@ -40,18 +51,18 @@ class TokenStore:
         )
         return cls(tokens, starts, lengths.reshape(-1, 2))
 
-    def append_to(self, folder: Path, vocab_size: int) -> list[bytes]:
-        """Returns what it added to each of the `FILES`."""
+    def append_to(self, folder: Path, vocab_size: int, sizes: list[int], crcs: list[int]) -> None:
+        """Adds to the `FILES`, and brings their running sizes and checksums up to date."""
         dtypes = _dtypes(vocab_size)
-        tokens_before = (folder / FILES[0]).stat().st_size // np.dtype(dtypes[0]).itemsize
+        tokens_before = sizes[0] // np.dtype(dtypes[0]).itemsize
         arrays = self.tokens, self.starts + tokens_before, self.lengths
-        blocks = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, dtypes, strict=True)]
-        for name, block in zip(FILES, blocks, strict=True):
+        for index, name in enumerate(FILES):
+            block = arrays[index].astype(dtypes[index]).tobytes()
             with (folder / name).open("ab") as file:
                 file.write(block)
                 file.flush()
                 os.fsync(file.fileno())
-        return blocks
+            sizes[index], crcs[index] = sizes[index] + len(block), zlib.crc32(block, crcs[index])
 
     def __len__(self) -> int:
         return len(self.starts)

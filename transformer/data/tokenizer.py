@@ -8,19 +8,41 @@ from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
-from transformer.data.text import fold_whitespace
+from transformer.data.text import fold_whitespace, open_binary
 from transformer.errors import UserError
 
 PAD, START, END, UNKNOWN = range(4)
+_SPECIAL = "<pad>", "<s>", "</s>", "<unk>"
+_MAX_MODEL_BYTES = 2**27
 
 
 class Tokenizer:
-    """A SentencePiece model. Text comes back as it went in, but for runs of whitespace."""
+    """A SentencePiece model. Text comes back as it went in, but for runs of whitespace.
+
+    Somebody else's model is renumbered, so that its special tokens have our ids, and it gains any that it lacks.
+    """
 
     def __init__(self, model: bytes) -> None:
         self.model = model
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self.pieces: list[str] = self._processor.id_to_piece(list(range(len(self._processor))))
+        self._processor = processor = sentencepiece.SentencePieceProcessor()
+        processor.load_from_serialized_proto(model)
+        pieces = processor.id_to_piece(list(range(len(processor))))
+        special = [processor.pad_id(), processor.bos_id(), processor.eos_id(), processor.unk_id()]
+        special = [
+            pieces.index(name) if i < 0 and name in pieces else i for i, name in zip(special, _SPECIAL, strict=True)
+        ]
+        self._their_ids = special + [i for i in range(len(pieces)) if i not in special]
+        self._our_ids = {theirs: ours for ours, theirs in enumerate(self._their_ids)}
+        self.pieces: list[str] = [_SPECIAL[ours] if i < 0 else pieces[i] for ours, i in enumerate(self._their_ids)]
+
+    @classmethod
+    def read(cls, path: str) -> "Tokenizer":
+        try:
+            with open_binary(path) as file:
+                return cls(file.read(_MAX_MODEL_BYTES))
+        except (OSError, RuntimeError, ValueError) as error:
+            problem = "does not exist" if isinstance(error, FileNotFoundError) else "is not a SentencePiece model"
+            raise UserError(f"{path} {problem}. Set data.tokenizer to the .model file that spm_train wrote.") from None
 
     @classmethod
     def train(cls, sentences: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -56,14 +78,19 @@ class Tokenizer:
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Token ids, without the start and end tokens."""
-        return self._processor.encode([fold_whitespace(line) for line in lines], num_threads=os.cpu_count() or 1)
+        encoded = self._processor.encode([fold_whitespace(line) for line in lines], num_threads=os.cpu_count() or 1)
+        if self._their_ids[:4] == [PAD, START, END, UNKNOWN]:
+            return encoded
+        # A model may treat "</s>" in a sentence as that token.
+        return [[max(self._our_ids[token], UNKNOWN) for token in line] for line in encoded]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return fold_whitespace(self._processor.decode(list(tokens)))
+        return fold_whitespace(self._processor.decode([self._their_ids[token] for token in tokens if token > END]))
 
     def never_written(self) -> list[int]:
         """The tokens that a search must not emit: the special ones but the end, NUL and line breaks."""
-        return [PAD, START, UNKNOWN] + [self.pieces.index(f"<0x{byte:02X}>") for byte in b"\0\n\v\f\r\x1c\x1d\x1e"]
+        breaks = {f"<0x{byte:02X}>" for byte in b"\0\n\v\f\r\x1c\x1d\x1e"}
+        return [PAD, START, UNKNOWN] + [token for token, piece in enumerate(self.pieces) if piece in breaks]
 
     def digest(self) -> str:
         """Identifies the vocabulary, whichever version of SentencePiece stored it."""

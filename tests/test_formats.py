@@ -1,0 +1,276 @@
+import gzip
+import io
+import itertools
+import os
+import random
+import time
+from collections import Counter
+
+import pytest
+import toy
+from tensorboard.summary.writer.record_writer import RecordWriter
+from writers import FORMATS, parquet
+
+from transformer import UserError
+from transformer.config import DataConfig
+from transformer.data.corpus import Corpus
+from transformer.data.formats.files import read_matching, read_side
+from transformer.data.text import fold_whitespace
+from transformer.data.tfds import _tfrecords
+
+WORDS = [
+    "Hi",
+    "größer",
+    "日本",
+    "🙂",
+    '"',
+    '""',
+    "'",
+    ",",
+    ";",
+    "<b>",
+    "&",
+    "&amp;",
+    "\\",
+    "{",
+    "1",
+    " ",
+    "\u2028",
+    "</seg>",
+]
+YES, NO = ("Yes.", "Ja."), ("No, sir.", "Nein, Herr.")
+
+
+def random_pairs(rng):
+    def sentence():
+        return "".join(rng.choices(WORDS, k=rng.randrange(6)) + rng.choices("xy"))
+
+    return [(sentence(), sentence()) for _ in range(rng.randint(1, 9))]
+
+
+def read(folder, files, dropped=None, **settings):
+    for name, content in files.items():
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(Corpus(",".join(files), DataConfig(dir=str(folder), **settings)).pairs(dropped))
+
+
+def folded(pairs):
+    return [tuple(map(fold_whitespace, pair)) for pair in pairs]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_pairs_come_back_however_the_file_was_saved(tmp_path, name):
+    for seed in range(40):
+        rng = random.Random(seed)
+        pairs, files = (pairs := random_pairs(rng)), {}
+        for file, content in FORMATS[name](pairs).items():
+            if name != "parquet":
+                content = content.replace(b"\r\n", b"\n").replace(b"\n", rng.choice([b"\n", b"\r\n"]))
+                content = rng.choice([b"", b"\xef\xbb\xbf"]) + rng.choice([content, content.rstrip(b"\r\n")])
+            files |= rng.choice([{file: content}, {f"{file}.gz": gzip.compress(content)}])
+        assert folded(read(tmp_path, files)) == folded(pairs), seed
+        assert folded([read_side(tmp_path / list(files)[-1], ("", "de"))]) == folded([[t for _, t in pairs]]), seed
+
+
+def mangled(content, rng):
+    pieces = [
+        *(word.encode() for word in WORDS),
+        *b"\n \t \r \0 \xff <seg> <doc> <!-- &#x110000; \\ud800 [ en de".split(b" "),
+    ]
+    content = bytearray(content)
+    for _ in range(rng.randint(1, 5)):
+        start, other = rng.randint(0, len(content)), rng.randint(0, len(content))
+        new = rng.choice([b"", rng.choice(pieces), rng.randbytes(1), content[other : other + rng.randrange(40)]])
+        content[start : start + rng.choice([0, 0, 1, 9, len(content)])] = new
+    return bytes(content)
+
+
+def seeds(least):
+    """TRANSFORMER_FUZZ_SECONDS makes them go on for so long."""
+    deadline = time.monotonic() + float(os.environ.get("TRANSFORMER_FUZZ_SECONDS", 0))
+    return itertools.takewhile(lambda seed: seed < least or time.monotonic() < deadline, itertools.count())
+
+
+def test_a_mangled_tfrecord_gives_no_wrong_record(tmp_path):
+    records, stream = [b"one", b"", b"three" * 9], io.BytesIO()
+    for record in records:
+        RecordWriter(stream).write(record)
+    for seed in seeds(300):
+        (tmp_path / "a").write_bytes(mangled(stream.getvalue(), random.Random(seed)) if seed else stream.getvalue())
+        found = []
+        with pytest.raises(UserError, match="is damaged"):  # At the latest, at its end.
+            found.extend(_tfrecords(tmp_path / "a"))
+        assert set(found) <= set(records) if seed else found == records
+
+
+def test_a_mangled_file_gives_text_or_one_clear_error(tmp_path):
+    outcomes = Counter()
+    for seed in seeds(1500):
+        rng = random.Random(seed)
+        files = FORMATS[rng.choice(list(FORMATS))](random_pairs(rng))
+        file = rng.choice(list(files))
+        files[file] = mangled(gzip.compress(files[file], mtime=0) if seed % 20 == 0 else files[file], rng)
+        try:
+            outcome = "read" if b"\0" not in "".join(map("".join, read(tmp_path, files))).encode() else "NUL"
+        except UserError as error:
+            outcome = "refused" if any(name in str(error) for name in files) else str(error)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {files}") from error
+        outcomes[outcome] += 1
+    print(outcomes)
+    assert set(outcomes) == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "pairs"),
+    [
+        ("a.tsv", 'My corpus\t\n\n"German"\t"English"\n"Sag ""ja""."\t"Say ""yes""."\n', [('Say "yes".', 'Sag "ja".')]),
+        ("a.tsv", '"Yes.\t"Ja."\nNo."\tNein.\n', [('"Yes.', '"Ja."'), ('No."', "Nein.")]),
+        ("a.txt", "Yes.\tJa.\tCC-BY 2.0 (France) Attribution: #1\n", [YES]),
+        ("a.tsv", "12\tYes.\t13\tJa.\t\n", [YES]),
+        ("a.tsv", "en\tde\nEnglish\tDeutsch\n", [("English", "Deutsch")]),
+        ("a.tsv", "English\tEnglisch\nYes.\tJa.\n", [("English", "Englisch"), YES]),
+        ("a.tsv", "deu\teng\tnote\nJa.\tYes.\ndeu\teng\tnote\n", [YES]),
+        ("a.csv", "target_text,source_text\nJa.,Yes.\n,\n", [YES]),
+        ("a.csv", "German text;Englisch (en)\nJa.;Yes.\n", [YES]),
+        ("a.csv", "Source (German),lang_en\nJa.,Yes.\n", [YES]),
+        ("a.csv", "id,English words/sentences,Translation\n1,Yes.,Ja.\n", [YES]),
+        ("a.tsv", "Yes.\tJa.\tchecked\nNo, sir.\tNein, Herr.\tto do\n", [YES, NO]),
+        ("a.csv", "No, sir.;Nein, Herr.\n", [NO]),
+        ("a.tsv", "No.\tJa.\n", [("No.", "Ja.")]),
+        ("a.jsonl", '{"de": "Nein.", "source": "web"}\n{"de": "Ja.", "en": "Yes.", "source": "web"}', [YES]),
+        ("a.csv", "sep=;\nYes.;Ja.\nNo, sir.;Nein, Herr.\n", [YES, NO]),
+        ("a.csv", 'Yes.,Ja.\n"No,\nsir.", "Nein, Herr."\n', [YES, NO]),
+        ("a.json", '{"EN": "Yes.", "de": "Ja."}\n{"en": "No.", "de": null}\n', [YES]),
+        (
+            "a.tmx",
+            '<?xml version="1.0" encoding="UTF-16"?><!DOCTYPE tmx SYSTEM "tmx14.dtd"><tmx xmlns="x"><tu>'
+            '<tuv lang="EN"><seg><bpt>&lt;b></bpt>Y<hi>es</hi><!-- no -->.</seg></tuv>'
+            '<tuv xml:lang="de"><note>no</note><seg>Ja<ph>{1}</ph>.</seg></tuv></tu></tmx>',
+            [YES],
+        ),
+    ],
+)
+def test_files_that_people_have(tmp_path, name, text, pairs):
+    assert folded(read(tmp_path, {name: text})) == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "lines"),
+    [
+        ("a.tsv", "1\tYes.\n2\tNo, sir.\n", ["Yes.", "No, sir."]),
+        ("a.csv", 'Yes.\n"No, sir."\n', ["Yes.", "No, sir."]),
+        ("a.jsonl", '{"en": null}\n{"en": "Yes."}\n', ["", "Yes."]),
+    ],
+)
+def test_one_side_is_read_with_every_entry_in_its_place(tmp_path, name, text, lines):
+    (tmp_path / name).write_text(text)
+    assert list(read_side(tmp_path / name, ("en", ""))) == lines
+
+
+def test_iwslts_lines_about_a_talk_are_no_pairs(tmp_path):
+    files = {
+        f"train.tags.de-en.{code}": f"<talkid>1</talkid>\n{text}\n"
+        for code, text in zip(("en", "de"), YES, strict=True)
+    }
+    assert read(tmp_path, files) == [YES]
+
+
+def test_a_region_picks_among_variants_of_a_language(tmp_path):
+    files = {"a.tsv": "en\tpt-PT\tpt-BR\nbus\tautocarro\tônibus\n"}
+    assert read(tmp_path, files, target_language="pt_br") == [("bus", "ônibus")]
+    with pytest.raises(UserError, match="pt-PT and pt-BR could each be pt"):
+        read(tmp_path, files, target_language="pt")
+
+
+def test_sgml_is_paired_by_document_and_keeps_bare_signs(tmp_path):
+    one, two = '<DOC docid="1">\n<seg id=1>AT&T < 3 &copy</seg>\n', '<doc docid="2"><seg id="1">a\n&amp; b</seg>\n'
+    assert read(tmp_path, {"a.sgm": one + two, "b.sgm": two + one}) == [("AT&T < 3 &copy",) * 2, ("a & b",) * 2]
+    assert read_matching(f"{tmp_path}/b.sgm", "de", ["", ""], f"{tmp_path}/a.sgm") == ["AT&T < 3 &copy", "a & b"]
+    with pytest.raises(UserError, match=r"b\.sgm, line 3: segment 1 of document 2 has no partner"):
+        read(tmp_path, {"a.sgm": one, "b.sgm": one + two})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.tsv", "a\tb\nc\td\te\nf\tg\n", "line 2: expected 2"),
+        ("a.tsv", "a;b\n", "line 1: expected 2"),
+        ("a.tsv", "one\ttwo\tthree\n", "found 3 columns.*Add a header"),
+        ("a.tsv", "en\tfr\n", "does not name en and de"),
+        ("a.tsv", "Yes.\tJa.\nEnglish\tDeutsch\n", "line 2 looks like a header, but a row above"),
+        ("a.tsv", "deu\teng\tJa.\tYes.\ndeu\teng\tNein.\tNo.\n", "hold languages, not text"),
+        ("a.tsv", "1\tYes.\n2\tNo.\n3\tWhy?\n", "2 columns, 1 with text"),
+        ("a.tsv", "German\tIts meaning\nJa.\tYes.\n", "does not name en and de"),
+        ("a.csv", "a,b;c\n", "could be split at ',' or ';'"),
+        ("a.csv", "en,de\nNo, sir.,Nein.\n", "line 2: expected 2 columns but found 3"),
+        ("a.csv", 'en,de\n"No,Nein\nYes,Ja\n', "line 2: not CSV"),
+        ("a.csv", "en;de\nfive;fünf\n".encode("cp1252"), "line 2: not UTF-8.*iconv"),
+        ("a.jsonl", '{"en": "a", "ro": "b"}\n', "no entry with en and de: its labels are en, ro"),
+        ("a.jsonl", '\n{"en": "a", "de": ["b"]}\n', "line 2: .* is not text"),
+        ("a.json", '[\n{"en": "a", "de": "b"}]\n', "line 1: not one whole JSON object"),
+        ("a.tmx", "<tmx>\n<tu>für".encode("cp1252"), "line 2: not UTF-8.*iconv"),
+        ("a.tmx", "<tmx/>".encode("utf-16"), "line 1: not UTF-8.*iconv -f UTF-16"),
+        ("a.tmx", "<tmx>\n<tu>", "line 2: not XML"),
+        ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a SYSTEM "a.tmx">]><tmx>&a;</tmx>', "declares entities"),
+        ("a.parquet", "en,de", "as Parquet"),
+        ("a.sgm", "<seg>a</seg>", "holds one side only"),
+        ("a.zip", "PK", "Unpack any archive"),
+    ],
+)
+def test_an_ambiguous_or_broken_file_is_refused_with_its_cause(tmp_path, name, text, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path, {name: text})
+
+
+def entity_bomb():
+    entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
+    body = '<tmx><tu><tuv lang="en"><seg>&e10;</seg></tuv></tu></tmx>'
+    return f'<!DOCTYPE tmx [<!ENTITY e0 "ha">{entities}]>{body}'.encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", lambda: b"a" * 10**8, "line 1: over 1 MB"),
+        ("a.tmx", lambda: b"<tmx><tu>" + b"<a/>" * 25 * 10**6, "an entry of over"),
+        ("a.tsv.gz", lambda: gzip.compress(b"\n" * 10**7) * 1000, "unpacks to over 50 times"),
+        ("a.parquet.gz", lambda: gzip.compress(b"\0" * 10**7) * 1000, "unpacks to over 50 times"),
+        ("a.parquet", lambda: parquet([("a" * 10**8, "b")], compression="zstd"), "unpacks to over 50 times"),
+        ("a.tmx", entity_bomb, "declares entities"),
+    ],
+    ids=["long line", "long unit", "gzip bomb", "gzip bomb as parquet", "parquet bomb", "entity bomb"],
+)
+def test_a_bomb_is_refused_under_a_memory_cap(tmp_path, name, content, message):
+    pytest.importorskip("resource")
+    (tmp_path / name).write_bytes(content())
+    capped = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh"]
+    flags = ["prepare", "--config=demo", f"--config.data.train={tmp_path / name}"]
+    assert (
+        message in toy.finish(toy.launch(flags, before=capped, OPENBLAS_NUM_THREADS="1", MALLOC_ARENA_MAX="2")).error()
+    )
+    (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "language", "kept", "left_out"),
+    [
+        ("tatoeba-sample.en-de.tsv", "de", 846, 0),
+        ("wmt16-train-sample.en-ro.jsonl", "ro", 11, 0),
+        ("tico19.en-fr.tmx.gz", "fr", 3071, 0),
+        ("newssample2021.en-ha.xml", "ha", 1000, 5),
+        ("IWSLT17.TED.dev2010.en-de", "de", 888, 0),
+    ],
+)
+def test_real_files_give_their_known_counts(real_data, name, language, kept, left_out):
+    dropped = Counter()
+    pairs = list(Corpus(name, DataConfig(dir=str(real_data / "formats"), target_language=language)).pairs(dropped))
+    assert (len(pairs), dropped.total()) == (kept, left_out)
+
+
+@pytest.mark.parametrize("language", ["de", "fr"])
+def test_wmts_sgml_gives_the_plain_files_text(real_data, language):
+    data = DataConfig(dir=str(real_data / "wmt14"), target_language=language)
+    prefix = f"sgm/newstest2014-{language}en"
+    pairs = folded(Corpus(f"{prefix}-src.en.sgm,{prefix}-ref.{language}.sgm", data).pairs())
+    assert (len(pairs), pairs) == (3003, folded(Corpus(f"newstest2014.en-{language}", data).pairs()))

@@ -1,0 +1,92 @@
+"""Reads a file by its suffix."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from etils import epath
+
+from transformer.data.formats import hugging_face, markup, table
+from transformer.data.formats.languages import Languages
+from transformer.data.text import Pair, align, read_lines
+from transformer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+BOTH_SIDES: dict[str, Callable[[epath.Path, Languages, Counter[str]], Iterator[Pair]]] = {
+    ".tsv": table.read_tsv,
+    ".csv": table.read_csv,
+    ".jsonl": hugging_face.read_json_lines,
+    ".ndjson": hugging_face.read_json_lines,
+    ".json": hugging_face.read_json_lines,
+    ".parquet": hugging_face.read_parquet,
+    ".tmx": markup.read_tmx,
+    ".xml": markup.read_wmt_xml,
+}
+_TALK_NOTE = re.compile(r"\s*</?(doc|url|keywords|speaker|talkid|title|description|reviewer|translator)\b.*>\s*")
+
+
+def format_of(path: epath.Path) -> str:
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in COMPRESSIONS]
+    return suffixes[-1] if suffixes else ""
+
+
+def _segments(path: epath.Path) -> Iterator[markup.Segment] | None:
+    """Those of a test set's file that holds one side. None for any other file."""
+    if format_of(path) in (".sgm", ".sgml"):
+        return markup.sgml_segments(path)
+    if format_of(path) == ".xml" and markup.xml_root(path) not in ("dataset", "tmx"):
+        return markup.xml_segments(path)
+    return None
+
+
+def read_one_file(path: epath.Path, languages: Languages, dropped: Counter[str]) -> Iterator[Pair]:
+    suffix = {".txt": ".tsv", ".tab": ".tsv"}.get(format_of(path), format_of(path))
+    if _segments(path) is not None:
+        raise UserError(f"{path} holds one side only. Name the source and the target, as in a.en{suffix},a.de{suffix}")
+    if suffix not in BOTH_SIDES:
+        raise UserError(
+            f"{path} has no suffix that holds both sides ({', '.join(BOTH_SIDES)}). "
+            "Name such a file, a prefix, or two files as in a.en,a.de. Unpack any archive first."
+        )
+    is_tmx = suffix == ".xml" and markup.xml_root(path) == "tmx"
+    return BOTH_SIDES[".tmx" if is_tmx else suffix](path, languages, dropped)
+
+
+def read_side(file: epath.PathLike, languages: Languages) -> Iterator[str]:
+    """The sentences of the one language that is not empty in `languages`. Plain text has one on each line."""
+    path = epath.Path(file)
+    if (segments := _segments(path)) is not None:
+        return (segment.text for segment in segments)
+    if format_of(path) in BOTH_SIDES:
+        return (pair[0 if languages[0] else 1] for pair in read_one_file(path, languages, Counter()))
+    return read_lines(path)
+
+
+def read_two_files(
+    source: epath.Path, target: epath.Path, languages: Languages, dropped: Counter[str]
+) -> Iterator[Pair]:
+    names, sources, targets = (str(source), str(target)), _segments(source), _segments(target)
+    if sources is not None and targets is not None:
+        yield from markup.align_segments(sources, targets, names)
+        return
+    is_iwslt = ".tags." in source.name  # Its training text has lines about each talk.
+    for pair in align(read_side(source, (languages[0], "")), read_side(target, ("", languages[1])), *names):
+        if is_iwslt and _TALK_NOTE.fullmatch(pair[0]):
+            dropped["describing a talk"] += 1
+        else:
+            yield pair
+
+
+def read_matching(file: str, language: str, references: Sequence[str], reference_file: str = "") -> list[str]:
+    """A sentence for each reference. Blank last lines may have been left out, or added."""
+    ours, theirs = _segments(epath.Path(file)), _segments(epath.Path(reference_file))
+    if ours is not None and theirs is not None:
+        return [line for _, line in markup.align_segments(theirs, ours, (reference_file, file))]
+    pairs = align(read_side(file, ("", language)), references, file, reference_file or "the test set")
+    lines = [line for line, _ in pairs]
+    if format_of(epath.Path(file)) in BOTH_SIDES and lines == references:
+        log.warning(f"the side read from {file} is the references themselves. Save the translations as plain text.")
+    return lines + [""] * (len(references) - len(lines))

@@ -1,0 +1,174 @@
+"""TSV and CSV. A table's layout is read from its first rows, and an ambiguous one is refused."""
+
+import csv
+import functools
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from etils import epath
+
+from transformer.data.formats.languages import Languages, columns_for, find_columns, is_role, language_of, named
+from transformer.data.text import Pair, read_lines
+from transformer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 50
+HEADER_WITHIN = 10  # Rows. A title may stand above it.
+_NOT_A_SENTENCE = re.compile(r"[\d\W_]*$|CC[- ]BY|CC0|https?://\S*$")  # Numbers, dates, licences and links.
+_SPREADSHEET_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
+_QUOTE_IT = "Put quotation marks around any cell that holds the separator"
+
+Row = tuple[int, list[str]]  # The line where it starts, and its cells.
+Rows = Callable[[], Iterator[Row]]
+
+
+class Layout(NamedTuple):
+    columns: tuple[int, int]
+    width: int
+    header: Row | None
+
+
+def read_tsv(path: epath.Path, languages: Languages, dropped: Counter[str]) -> Iterator[Pair]:
+    """Quotation marks are text, unless the header's own show that a spreadsheet quoted every cell."""
+    rows: Rows = functools.partial(_split_at_tabs, path)
+    layout = _announced(_layout(rows, languages, path), languages, path)
+    if layout.header and layout.header[1][layout.columns[0]].startswith('"'):
+        rows = functools.partial(_parse_csv, path, "\t")
+        layout = _layout(rows, languages, path)
+        return _pairs(rows(), layout, path, dropped, "Close its quotation marks")
+    return _pairs(_noting_quotes(rows(), path), layout, path, dropped, "Put tabs between cells only, or call it .csv")
+
+
+def read_csv(path: epath.Path, languages: Languages, dropped: Counter[str]) -> Iterator[Pair]:
+    """The separator is the one that gives a header, or else the only one that gives columns of sentences."""
+    layouts, failures = {}, {}
+    for separator in ",;\t":
+        rows = functools.partial(_parse_csv, path, separator)
+        try:
+            layout = _layout(rows, languages, path)
+            if not layout.header:
+                list(_pairs(itertools.islice(rows(), SAMPLE_ROWS), layout, path, Counter(), _QUOTE_IT))
+            layouts[separator] = layout
+        except UserError as error:
+            failures[separator] = error
+    best = [s for s in layouts if layouts[s].header] or [s for s in layouts if layouts[s].width > 1]
+    if not best and "," not in layouts:
+        first_lines = list(itertools.islice(read_lines(path), SAMPLE_ROWS))
+        raise failures[max(failures, key=lambda separator: sum(separator in line for line in first_lines))]
+    # Commas inside sentences may happen to line up, but rarely as exactly two columns.
+    best = [s for s in best if layouts[s].width == 2] or best
+    separator = best[0] if best else ","
+    if len(best) > 1 and not layouts[separator].header and next(_parse_csv(path, separator), None):
+        raise UserError(f"{path}: its columns could be split at {best[0]!r} or {best[1]!r}. {_add_header(languages)}")
+    layout = _announced(layouts[separator], languages, path)
+    return _pairs(_parse_csv(path, separator), layout, path, dropped, _QUOTE_IT)
+
+
+def _add_header(languages: Languages) -> str:
+    return f"Add a header on line 1 that names {named(languages)}."
+
+
+@functools.cache  # Once, though a corpus is read several times.
+def _log(message: str) -> None:
+    log.info(message)
+
+
+def _announced(layout: Layout, languages: Languages, path: epath.Path) -> Layout:
+    if layout.header is None:
+        sides = zip(layout.columns, languages, strict=True)
+        _log(f"{path} has no header: {', '.join(f'column {at + 1} is taken as {name}' for at, name in sides if name)}")
+    return layout
+
+
+def _split_at_tabs(path: epath.Path) -> Iterator[Row]:
+    return ((number, line.split("\t")) for number, line in enumerate(read_lines(path), 1) if line.strip())
+
+
+def _parse_csv(path: epath.Path, separator: str) -> Iterator[Row]:
+    lines = (line.replace("\r", " ") + "\n" for line in read_lines(path))
+    reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True), 1
+    try:
+        for cells in reader:
+            is_excels_note = number == 1 and re.fullmatch(r"sep=.?", separator.join(cells))
+            if any(map(str.strip, cells)) and not is_excels_note:
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: not CSV ({error}). Close each quoted cell, and double any quotation mark in it."
+        ) from None
+
+
+def _noting_quotes(rows: Iterator[Row], path: epath.Path) -> Iterator[Row]:
+    for number, cells in rows:
+        yield number, cells
+        is_all_quoted = number == 1 and all(cell[:1] == cell[-1:] == '"' for cell in cells)
+        if is_all_quoted or any(map(_SPREADSHEET_QUOTES.fullmatch, cells)):
+            log.warning(f"{path}, line {number}: a spreadsheet's quotation marks? In a TSV they are text: save as CSV.")
+            yield from rows
+
+
+def _layout(rows: Rows, languages: Languages, path: epath.Path) -> Layout:
+    sample = list(itertools.islice(rows(), SAMPLE_ROWS))
+    for index, (number, cells) in enumerate(sample[:HEADER_WITHIN]):
+        if columns := find_columns(cells, languages, f"{path}, line {number}"):
+            if any(all(map(str.strip, _cells(above, columns))) for _, above in sample[:index]):
+                raise UserError(
+                    f"{path}, line {number} looks like a header, but a row above it looks like a pair. "
+                    f"Remove what stands above the header. If this line is a pair itself: {_add_header(languages)}"
+                )
+            below = [row for _, row in sample[index + 1 :] if row != cells]
+            if below and all(_cells(row, columns) == _cells(cells, columns) for row in below):
+                raise UserError(f"{path}: two columns hold languages, not text. {_add_header(languages)}")
+            return Layout(columns, len(cells), (number, cells))
+    return _layout_without_header(sample, languages, path) if sample else Layout((0, 1), 2, None)
+
+
+def _layout_without_header(sample: list[Row], languages: Languages, path: epath.Path) -> Layout:
+    """The pair is the first two columns that hold sentences. One side may also be read from the only one."""
+    (number, first), width = sample[0], Counter(len(cells) for _, cells in sample).most_common(1)[0][0]
+    table = list(zip(*(cells for _, cells in sample if len(cells) == width), strict=True))
+    texts = [index for index, column in enumerate(table) if not all(_NOT_A_SENTENCE.match(c.strip()) for c in column)]
+    labels = {language_of(cell, languages) or (cell if is_role(cell) else None) for cell in first} - {None}
+    is_reversed = len(texts) == 2 and any(
+        language and columns_for(first, languages, side) == [texts[1 - side]] for side, language in enumerate(languages)
+    )
+    if len(labels) > 1 or (is_reversed and len(labels) == sum(bool(language_of(c, languages)) for c in first)):
+        raise UserError(
+            f"{path}, line {number}: its header does not name {named(languages)}. Check the languages. "
+            f"If this line is a pair: {_add_header(languages)}"
+        )
+    if len(texts) == 1 and not all(languages):
+        return Layout((texts[0], texts[0]), width, None)
+    # Before further text, such as notes, the first two must be no ids or categories: varied, and with spaces.
+    is_prose = [2 * len(set(table[at])) > len(table[at]) and any(" " in c.strip() for c in table[at]) for at in texts]
+    if len(texts) == 2 or is_prose[:2] == [True, True]:
+        return Layout((texts[0], texts[1]), width, None)
+    if width == 1 or (width == 2 and len(sample) < 3):  # So few rows may well be numbers.
+        return Layout((0, 1), 2, None)
+    raise UserError(f"{path}, line {number}: found {width} columns, {len(texts)} with text. {_add_header(languages)}")
+
+
+def _cells(row: list[str], columns: tuple[int, int]) -> Pair:
+    return (row[columns[0]], row[columns[1]]) if max(columns) < len(row) else ("", "")
+
+
+def _pairs(rows: Iterable[Row], layout: Layout, path: epath.Path, dropped: Counter[str], cure: str) -> Iterator[Pair]:
+    header_line, header = layout.header or (0, None)
+    for number, cells in rows:
+        if number <= header_line:
+            continue
+        if len(cells) <= max(layout.columns) or any(map(str.strip, cells[layout.width :])):
+            raise UserError(
+                f"{path}, line {number}: expected {layout.width} columns but found {len(cells)}. "
+                f"{cure}, and give every row both sides."
+            )
+        if cells == header:
+            dropped["repeating the header"] += 1
+        else:
+            yield _cells(cells, layout.columns)

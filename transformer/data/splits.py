@@ -1,0 +1,122 @@
+"""The training, dev and test text, and what keeps them apart."""
+
+import functools
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from transformer.config import DataConfig
+from transformer.data.corpus import Corpus
+from transformer.data.store import TokenStore
+from transformer.data.text import Pair, fold_whitespace
+from transformer.data.tokenizer import Tokenizer
+from transformer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+HELD_OUT = "held_out:"
+MOST_HELD_OUT = 0.1  # Of a small corpus's sources, for each of dev and test.
+_PAIRS_AT_ONCE = 2**20
+
+
+def reasons(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count) or "none"
+
+
+def read_whole(name: str, config: DataConfig, split: str = "test") -> list[Pair]:
+    """A dev or test corpus. No pair is dropped, however long or empty."""
+    dropped: Counter[str] = Counter()
+    pairs = list(Corpus(name, config).pairs(dropped))
+    if name and not any(source.strip() for source, _ in pairs):
+        raise UserError(f"the corpus {name} has no sentences. Name another, or none.")
+    log.info(f"{split}: {name or 'none'}, {len(pairs):,} pairs kept; dropped: {reasons(dropped)}")
+    return pairs
+
+
+class Splits:
+    """`held_out:N` as the dev or test corpus takes N pairs out of the training corpus.
+
+    They are those whose sources have the smallest hashes, so neither the seed nor the file's order matters.
+    Every other pair with one of their sources leaves the training text too.
+    """
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config, self.corpus = config, Corpus(config.train, config)
+        # Test comes first, so that it stays the same when dev's size changes.
+        names = {split: getattr(config, split) for split in ("test", "dev")}
+        self.sizes = {split: _size(split, name) for split, name in names.items() if name.startswith(HELD_OUT)}
+
+    def training_pairs(self, dropped: Counter[str]) -> Iterator[Pair]:
+        taken = {_hash(source) for pairs in self._held_out.values() for source, _ in pairs}
+        for pair in self.corpus.pairs(dropped):
+            if taken and _hash(pair[0]) in taken:
+                dropped["whose source is held out"] += 1
+            else:
+                yield pair
+
+    def dev_and_test(self) -> dict[str, list[Pair]]:
+        splits: dict[str, list[Pair]] = {}
+        for split in ("dev", "test"):
+            if split in self.sizes:
+                splits[split] = self._held_out[split]
+                log.info(f"{split}: held out of {self.corpus.name}, {len(splits[split]):,} pairs")
+            else:
+                splits[split] = read_whole(getattr(self.config, split), self.config, split)
+        return splits
+
+    @functools.cached_property
+    def _held_out(self) -> dict[str, list[Pair]]:
+        if not self.sizes:
+            return {}
+        enough = int(max(self.sizes.values()) / MOST_HELD_OUT)  # To tell whether the corpus is small.
+        candidates: dict[bytes, Pair] = {}
+        for pair in self.corpus.pairs():
+            if pair[0].strip() and pair[1].strip():
+                key = _hash(pair[0])
+                candidates[key] = min(pair, candidates.get(key, pair))
+                if len(candidates) > 2 * enough:
+                    candidates = dict(sorted(candidates.items())[:enough])
+        ranked, most = [candidates[key] for key in sorted(candidates)], int(len(candidates) * MOST_HELD_OUT)
+        if not most:
+            raise UserError(f"{self.corpus.name} has too few pairs to hold any out. Set data.dev and data.test to ''.")
+        held_out = {}
+        for split, size in self.sizes.items():
+            held_out[split], ranked = ranked[: min(size, most)], ranked[min(size, most) :]
+        return held_out
+
+
+def _size(split: str, name: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", size := name.removeprefix(HELD_OUT)):
+        raise UserError(f"data.{split}={name} needs a number of pairs below a million, as in {HELD_OUT}1000")
+    return int(size)
+
+
+def _hash(source: str) -> bytes:
+    return hashlib.blake2b(fold_whitespace(source).casefold().encode(), digest_size=8).digest()
+
+
+def warn_of_overlap(split: str, pairs: Sequence[Pair], tokenizer: Tokenizer, training: TokenStore) -> None:
+    sources = [tuple(source) for source in tokenizer.encode([source for source, _ in pairs])]
+    wanted, seen = _sketches(TokenStore.of([(source, ()) for source in sources]), slice(None)), set()
+    for first in range(0, len(training) if pairs else 0, _PAIRS_AT_ONCE):
+        for pair in first + np.flatnonzero(np.isin(_sketches(training, slice(first, first + _PAIRS_AT_ONCE)), wanted)):
+            start = training.starts[pair]
+            seen.add(tuple(training.tokens[start : start + int(training.lengths[pair, 0]) - 1].tolist()))
+    if lines := [number for number, source in enumerate(sources, 1) if source in seen]:
+        log.warning(
+            f"{len(lines):,} of {len(pairs):,} {split} sentences also occur in the training data, first on line "
+            f"{lines[0]}. Its scores will be too high by their share."
+        )
+
+
+def _sketches(store: TokenStore, pairs: slice) -> np.ndarray:
+    """A number from each source's length and four of its tokens, which rules out nearly all in one cheap pass."""
+    starts, lengths = store.starts[pairs], store.lengths[pairs, 0].astype(np.int64)
+    sketches = lengths.copy()
+    for quarter in range(4):
+        sketches = sketches * 1_000_003 + store.tokens[starts + lengths * quarter // 4]
+    return sketches
