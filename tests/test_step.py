@@ -18,8 +18,8 @@ UNEQUAL_ROWS = [[0, 1, 2, 3], [4], [5, 6, 7], [8]]
 
 def loss_and_gradients(batch, accumulation=1, **changes):
     model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1, attention_dropout=0.1, **changes)
-    config = Config().override({"train.accumulation": accumulation})
-    loss, gradients = jax.jit(Trainer(config, model, make_mesh(config.mesh)).loss_and_gradients)(params, batch, 3)
+    trainer = Trainer(Config(), model, make_mesh(Config().mesh))
+    loss, gradients = jax.jit(trainer.loss_and_gradients, static_argnums=3)(params, batch, 3, accumulation)
     return np.append(toy.flat(gradients), loss)
 
 
@@ -89,4 +89,10 @@ def test_an_interruption_neither_joins_nor_evicts_the_averaged_steps():
         .train
     )
     assert schedule.final_steps(settings, 2) == [15, 25]
-    assert schedule.steps_to_keep(settings, range(1, 26), range(1, 26)) == {10, 15, 20, 24, 25}
+    assert schedule.steps_to_keep(settings, range(1, 26), dict.fromkeys(range(1, 26), 3)) == {3, 10, 15, 20, 24, 25}
+
+
+def test_a_cpu_takes_a_wide_batch_in_pieces_with_few_empty_rows():
+    model, _ = toy.model_and_params(d_model=512, encoder_layers=1, decoder_layers=1)
+    trainer = Trainer(Config(), model, make_mesh(Config().mesh))
+    assert [trainer.padded_rows(Shape(rows, 40, 40)) for rows in (31, 101)] == [31, 104]

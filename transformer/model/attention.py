@@ -27,10 +27,16 @@ def attend(
     queries: Float[Array, "b h q e"], memory: Memory, mask: Bool[Array, "b q k"], config: ModelConfig, noise: Noise
 ) -> Float[Array, "b h q e"]:
     """Equation 1: softmax(QK^T / sqrt(d_k))V, over the keys that `mask` allows."""
-    dtype = product_dtype(config)
-    scores = einsum("bhqe,bhek->bhqk", queries * config.d_k**-0.5, memory.keys, dtype)
-    weights = softmax(jnp.where(mask[:, None], scores, MASKED))
-    return einsum("bhqk,bhke->bhqe", dropout(weights, config.attention_dropout, noise), memory.values, dtype)
+    scores = einsum("bhqe,bhek->bhqk", queries * config.d_k**-0.5, memory.keys, product_dtype(config))
+    return weigh(scores, memory.values, mask, config, noise)
+
+
+def weigh(
+    scores: Float[Array, "b h q k"], values: Array, mask: Bool[Array, "b q k"], config: ModelConfig, noise: Noise
+) -> Float[Array, "b h q e"]:
+    """The mean of the values, weighted by the softmax of their keys' scores."""
+    weights = dropout(softmax(jnp.where(mask[:, None], scores, MASKED)), config.attention_dropout, noise)
+    return einsum("bhqk,bhke->bhqe", weights, values, product_dtype(config))
 
 
 class MultiHeadAttention(nn.Module):
@@ -52,11 +58,14 @@ class MultiHeadAttention(nn.Module):
     def remember(self, x: Float[Array, "b k d"]) -> Memory:
         return Memory(self.key(x).swapaxes(1, 2).mT, self.value(x).swapaxes(1, 2))
 
+    def heads(self, x: Float[Array, "b q d"], memory: Memory, mask: Array, noise: Noise) -> Float[Array, "b h q e"]:
+        queries = self.query(x).swapaxes(1, 2)
+        return attend(queries, memory, mask, self.config, noise)
+
     def __call__(
         self, x: Float[Array, "b q d"], memory: Memory, mask: Bool[Array, "b q k"], noise: Noise
     ) -> Float[Array, "b q d"]:
-        heads = attend(self.query(x).swapaxes(1, 2), memory, mask, self.config, noise)
-        return self.output(heads.swapaxes(1, 2))
+        return self.output(self.heads(x, memory, mask, noise).swapaxes(1, 2))
 
 
 def same_sentence(query_segments: Int[Array, "b q"], key_segments: Int[Array, "b k"]) -> Bool[Array, "b q k"]:

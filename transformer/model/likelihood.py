@@ -14,29 +14,18 @@ from jaxtyping import Array, Float, Int
 from transformer.model.products import einsum
 
 
-def _chunk_loss(hidden: Array, matrix: Array, labels: Array, smoothing: float, dtype: str) -> Array:
-    logits = einsum("nd,vd->nv", hidden.reshape(labels.size, -1), matrix, dtype)
-    return _token_losses(logits, labels.ravel(), smoothing).reshape(labels.shape)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _token_losses(logits: Float[Array, "n v"], labels: Int[Array, " n"], smoothing: float) -> Float[Array, " n"]:
-    true, other = 1 - smoothing, smoothing / (logits.shape[1] - 1)
-    entropy = -true * math.log(true) - (smoothing * math.log(other) if smoothing else 0)
-    label_logits = jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
-    losses = jax.nn.logsumexp(logits, axis=1) - (true - other) * label_logits - other * logits.sum(1) - entropy
-    return jnp.where(labels != 0, losses, 0)
-
-
-@_token_losses.defjvp
-def _token_losses_jvp(smoothing: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The gradient is softmax minus target, in one pass. Autodiff would scatter into a second array."""
-    logits, labels = primals
-    vocab_size = logits.shape[1]
-    target = jnp.where(jnp.arange(vocab_size) == labels[:, None], 1 - smoothing, smoothing / (vocab_size - 1))
-    probabilities = jnp.exp(logits - jax.nn.logsumexp(logits, axis=1, keepdims=True))
-    slope = jnp.where(labels[:, None] != 0, probabilities - target, 0)
-    return _token_losses(logits, labels, smoothing), (slope * tangents[0]).sum(1)
+def _chunk(
+    hidden: Float[Array, "n d"], matrix: Float[Array, "v d"], labels: Int[Array, " n"], dtype: str
+) -> tuple[Float[Array, " n"], Float[Array, " n"], Float[Array, "n v"]]:
+    """The labels' logits, the logarithm of the softmax's denominator, and the softmax."""
+    logits = einsum("nd,vd->nv", hidden, matrix, dtype)
+    highest = jax.lax.stop_gradient(logits.max(1, keepdims=True))
+    exponentials = jnp.exp(logits - highest)
+    # Without a barrier, XLA on a CPU takes each exponential twice.
+    exponentials = jax.lax.platform_dependent(exponentials, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    total = exponentials.sum(1, keepdims=True)
+    label_logits = jnp.take_along_axis(logits, labels[:, None], axis=1)
+    return label_logits[:, 0], (highest + jnp.log(total))[:, 0], exponentials * (1 / total)
 
 
 def _split(x: Array, chunks: int) -> Array:
@@ -53,9 +42,13 @@ def token_log_probs(
     hidden: Float[Array, "b t d"], matrix: Float[Array, "v d"], labels: Int[Array, "b t"], dtype: str, chunks: int
 ) -> Float[Array, "b t"]:
     """The log-probability of each label, and 0 for padding."""
-    pieces = _split(hidden, chunks), _split(labels, chunks)
-    losses = jax.lax.map(lambda piece: _chunk_loss(piece[0], matrix, piece[1], 0.0, dtype), pieces)
-    return -_join(losses, labels.shape[1])
+
+    def of_chunk(piece: tuple[Array, Array]) -> Array:
+        hidden, labels = piece
+        label_logits, log_total, _ = _chunk(hidden.reshape(labels.size, -1), matrix, labels.ravel(), dtype)
+        return jnp.where(labels != 0, (label_logits - log_total).reshape(labels.shape), 0)
+
+    return _join(jax.lax.map(of_chunk, (_split(hidden, chunks), _split(labels, chunks))), labels.shape[1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
@@ -78,16 +71,23 @@ def _loss_and_gradients(
     hidden: Array, matrix: Array, labels: Array, smoothing: float, dtype: str, chunks: int
 ) -> tuple[Array, tuple[Array, Array]]:
     """Takes each chunk's gradients while its logits exist, so they are neither kept nor recomputed."""
+    true, other = 1 - smoothing, smoothing / (len(matrix) - 1)
+    entropy = -true * math.log(true) - (smoothing * math.log(other) if smoothing else 0)
+    every_word = matrix.sum(0)
 
-    def add_chunk(matrix_gradient: Array, piece: tuple[Array, Array]) -> tuple[Array, Any]:
-        loss, gradients = jax.value_and_grad(
-            lambda hidden, matrix: _chunk_loss(hidden, matrix, piece[1], smoothing, dtype).sum(), argnums=(0, 1)
-        )(piece[0], matrix)
-        return matrix_gradient + gradients[1], (loss, gradients[0])
+    def add_chunk(matrix_gradient: Float[Array, "d v"], piece: tuple[Array, Array]) -> tuple[Array, Any]:
+        rows, labels = piece[0].reshape(piece[1].size, -1), piece[1].ravel()
+        label_logits, log_total, softmax = _chunk(rows, matrix, labels, dtype)
+        losses = log_total - (true - other) * label_logits - other * (rows * every_word).sum(1) - entropy
+        target = jnp.where(jnp.arange(len(matrix)) == labels[:, None], true, other)
+        slope = jnp.where(labels[:, None] != 0, softmax - target, 0)
+        matrix_gradient += einsum("nd,nv->dv", rows, slope, dtype)
+        rows_gradient = einsum("nv,vd->nd", slope, matrix, dtype).reshape(piece[0].shape)
+        return matrix_gradient, (jnp.where(labels != 0, losses, 0).sum(), rows_gradient)
 
     pieces = _split(hidden, chunks), _split(labels, chunks)
-    matrix_gradient, (losses, hidden_gradient) = jax.lax.scan(add_chunk, jnp.zeros_like(matrix), pieces)
-    return losses.sum(), (_join(hidden_gradient, labels.shape[1]), matrix_gradient)
+    matrix_gradient, (losses, hidden_gradient) = jax.lax.scan(add_chunk, jnp.zeros_like(matrix.T), pieces)
+    return losses.sum(), (_join(hidden_gradient, labels.shape[1]), matrix_gradient.T)
 
 
 def _scale_gradients(smoothing: float, dtype: str, chunks: int, gradients: tuple, cotangent: Array) -> tuple:

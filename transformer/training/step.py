@@ -20,6 +20,7 @@ from transformer.training.optimizer import make_optimizer
 
 # Tokens whose logits a device holds at once. A CPU wants them in its cache.
 LOSS_CHUNK_ON_CPU, LOSS_CHUNK = 512, 8192
+PIECE_ON_CPU = 5 * 2**17  # Tokens times d_model.
 
 
 class State(NamedTuple):
@@ -54,17 +55,31 @@ class Trainer:
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, self._shardings
         )
 
-    def initial_state(self) -> State:
-        def initialize(key: Array) -> State:
-            params = nn.unbox(initial_variables(self.model, key))
+    def initial_state(self, params: Any = None) -> State:
+        """With fresh weights, or with `params`, which every host holds whole."""
+
+        def start(key: Array, params: Any) -> State:
+            params = params or nn.unbox(initial_variables(self.model, key))
             return State(params, self._optimizer.init(params))
 
-        return jax.jit(initialize, out_shardings=self._shardings)(jax.random.key(self.config.seed))
+        def spread(array: Any, sharding: Any) -> Array:
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        params = params and jax.tree.map(spread, params, self._stored)
+        return jax.jit(start, out_shardings=self._shardings)(jax.random.key(self.config.seed), params)
 
     def padded_rows(self, shape: Shape) -> int:
         """Empty rows fill a batch up until it divides among the devices and the accumulation steps."""
-        multiple = row_shards(self.mesh) * self.config.train.accumulation
+        multiple = row_shards(self.mesh) * self._pieces(shape)
         return -(-shape.rows // multiple) * multiple
+
+    def _pieces(self, shape: Shape) -> int:
+        """A CPU is faster on pieces whose activations stay in its cache."""
+        asked, rows = self.config.train.accumulation, -(-shape.rows // row_shards(self.mesh))
+        if self.mesh.devices.flat[0].platform != "cpu":
+            return asked
+        fitting = max(PIECE_ON_CPU // self.model.config.d_model, LOSS_CHUNK_ON_CPU) // shape.target_length
+        return max(asked, -(-rows // max(fitting, 1)))
 
     def lower(self, shape: Shape) -> jax.stages.Lowered:
         """`step` for one shape of batch, with the state donated."""
@@ -78,21 +93,22 @@ class Trainer:
         source, target = integers(rows, shape.source_length), integers(rows, shape.target_length)
         batch = Batch((source,) * 3, (target,) * 3, target, integers(rows))
         requests = jax.ShapeDtypeStruct((self.mesh.size,), jnp.int32, sharding=by_device(self.mesh))
-        step = jax.jit(self.step, donate_argnums=0, out_shardings=(self._shardings, replicated(self.mesh)))
-        return step.lower(self.abstract_state, batch, integers(), requests)
+        outputs = self._shardings, replicated(self.mesh)
+        step = jax.jit(self.step, donate_argnums=0, static_argnames="pieces", out_shardings=outputs)
+        return step.lower(self.abstract_state, batch, integers(), requests, pieces=self._pieces(shape))
 
-    def step(self, state: State, batch: Batch, step: Array, requests: Array) -> tuple[State, Report]:
-        loss, gradients = self.loss_and_gradients(state.params, batch, step)
+    def step(self, state: State, batch: Batch, step: Array, requests: Array, *, pieces: int) -> tuple[State, Report]:
+        loss, gradients = self.loss_and_gradients(state.params, batch, step, pieces)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         rate = jnp.asarray(self._schedule(state.optimizer["rate"].count))
         report = Report(loss, optax.tree.norm(gradients), rate, requests.max())
         return State(optax.apply_updates(state.params, updates), optimizer), report
 
-    def loss_and_gradients(self, params: Any, batch: Batch, step: Array) -> tuple[Array, Any]:
+    def loss_and_gradients(self, params: Any, batch: Batch, step: Array, pieces: int = 1) -> tuple[Array, Any]:
         """Means over all real target tokens, however the batch is divided."""
         # With FSDP's weights and gradients whole in here, the compiler has one way to shard activations: by rows.
         params = jax.lax.with_sharding_constraint(params, self._in_use)
-        tokens, pieces = jnp.maximum((batch.labels != 0).sum(), 1), self.config.train.accumulation
+        tokens = jnp.maximum((batch.labels != 0).sum(), 1)
 
         def of_piece(piece: Batch) -> tuple[Array, Any]:
             loss, gradients = jax.value_and_grad(lambda params: self._total_loss(params, piece, step) / tokens)(params)
