@@ -61,7 +61,11 @@ def assert_same_scores(workdir, one_device):
 
 @pytest.mark.parametrize(
     ("devices", "changes"),
-    [(3, QUICK), (8, {"mesh.fsdp": 2, "mesh.tensor": 2, "model.remat": True}), (1, QUICK | {"train.accumulation": 3})],
+    [
+        pytest.param(3, QUICK, marks=pytest.mark.full),
+        (8, {"mesh.fsdp": 2, "mesh.tensor": 2, "model.remat": True}),
+        (1, QUICK | {"train.accumulation": 3}),
+    ],
     ids=["three", "data x fsdp x tensor", "accumulation"],
 )
 def test_devices_and_accumulation(corpus, one_device, tmp_path, devices, changes):
@@ -87,6 +91,17 @@ def test_two_processes_then_a_resume_on_one(cli, corpus, one_device, tmp_path):
     assert_same_but_for_rounding(tmp_path, one_device)
 
 
+@pytest.mark.full
+def test_two_hosts_fine_tune_and_stop_early_together(corpus, unbroken, tmp_path):
+    """At this rate, no later score beats the first."""
+    changes = {"train.init_from": unbroken, "optimizer.rate_scale": 1e-12, "train.patience": 2, "train.eval_every": 2}
+    changes |= {"decode.weights": "best", "mesh.fsdp": 2, "train.profile_steps": "1,1"}
+    results = [toy.finish(host) for host in toy.launch_hosts(toy.train_flags(corpus, tmp_path, changes), devices=1)]
+    assert ([result.code for result in results], toy.metrics(tmp_path)[-1]["step"]) == ([0, 0], 6)
+    assert (tmp_path / "eval/test.txt").read_text() == (unbroken / "eval/test.txt").read_text()
+
+
+@pytest.mark.full
 def test_faults_on_one_of_two_hosts(corpus, unbroken, tmp_path):
     """SIGTERM, then a kill and a damaged file, against an unbroken run on the same two hosts."""
     flags = toy.train_flags(corpus, tmp_path / "run", QUICK)
@@ -147,6 +162,7 @@ def test_slurm_tasks_use_every_gpu_once():
     assert slurm("2(x4)", 0, 1, "2,3", SLURM_GPUS_PER_TASK="2") == [0, 1]
 
 
+@pytest.mark.full
 def test_slurm_starts_two_processes_by_itself(corpus, unbroken, tmp_path):
     port = toy.free_port()
     job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}

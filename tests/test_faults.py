@@ -142,3 +142,13 @@ def test_a_second_launch_is_refused_and_harms_nothing(cli, corpus, unbroken, tmp
     assert toy.finish(first).code == 0
     assert "another launch is training" in second.error()
     toy.assert_same_run(tmp_path, unbroken)
+
+
+def test_only_abandoned_reads_are_kept_off_standard_error(cli, monkeypatch):
+    cli("plan")
+    reported = []
+    monkeypatch.setattr(sys, "__unraisablehook__", lambda lost: reported.append(str(lost.exc_value)))
+    for module in ("orbax.checkpoint", "transformer"):
+        source = "class Read:\n def __del__(self): raise Exception(__name__)\nRead()"
+        exec(source, {"__name__": module})
+    assert {"orbax.checkpoint", "transformer"} & set(reported) == {"transformer"}

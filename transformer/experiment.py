@@ -12,15 +12,16 @@ from ml_collections import ConfigDict
 from transformer import hardware
 from transformer.config import Config
 from transformer.data.batches import Batches
-from transformer.data.corpus import read_held_out
 from transformer.data.prepare import DataCache
 from transformer.data.text import Pair
+from transformer.data.tokenizer import Tokenizer
 from transformer.decoding.translator import Translator
 from transformer.errors import NotPrepared, UserError
 from transformer.evaluation import held_out, published, scores
 from transformer.model.transformer import Transformer
 from transformer.runs.checkpoints import Damaged, read_progress, saved_steps
 from transformer.runs.folder import RunFolder
+from transformer.runs.weights import load_weights
 from transformer.sharding import from_every_host, is_first_host, make_mesh, wait_for_hosts
 from transformer.training.loop import run_training
 from transformer.training.step import Trainer
@@ -56,13 +57,17 @@ def train(
     return results | {"samples": [{"source": s, "reference": r, "output": output} for (s, r), output in samples]}
 
 
-def evaluate(translator: Translator, folder: RunFolder, pairs: Sequence[Pair]) -> tuple[list[str], dict[str, Any]]:
+def evaluate(
+    translator: Translator, folder: RunFolder, pairs: Sequence[Pair], more_references: Sequence[Sequence[str]] = ()
+) -> tuple[list[str], dict[str, Any]]:
     """The translations of a test set, and their scores beside the run's cost and any published result."""
     config, outputs = translator.config, held_out.translations(translator, pairs)
-    results = scores.score(outputs, [target for _, target in pairs], config.data.target_language)
+    results = scores.score(outputs, [target for _, target in pairs], config.data.target_language, more_references)
+    results["perplexity"] = held_out.perplexity(held_out.likelihoods(translator, pairs))
+    if len(translator.models) > 1:  # The cost and the published row are those of one model.
+        return outputs, results | {"models": len(translator.models)}
     progress = read_progress(folder, translator.steps[-1])
-    results |= {name: progress[name] for name in ("flops", "priced_flops", "seconds")}
-    results |= {"perplexity": held_out.perplexity(held_out.likelihoods(translator, pairs)), "steps": translator.steps}
+    results |= {name: progress[name] for name in ("flops", "priced_flops", "seconds")} | {"steps": translator.steps}
     return outputs, results | published.compare(config.published, results)
 
 
@@ -70,13 +75,12 @@ def _train(config: Config, folder: RunFolder, allow_changes: bool, prepare_here:
     """Checks all that it can before any long work, trains, and returns the test set."""
     mesh = make_mesh(config.mesh)
     resuming = _check_resume(config, folder, allow_changes)
-    cache = DataCache(config.data)
+    cache = DataCache(config.data, _inherited_tokenizer(config, folder, resuming))
     if jax.process_count() > 1 and not prepare_here and not all(from_every_host(cache.is_ready())):
         raise NotPrepared
-    splits = {split: read_held_out(getattr(config.data, split), config.data) for split in ("dev", "test")}
-    data = cache.load()
+    data, splits = cache.load_with_splits()
     for split, pairs in splits.items():
-        log.info(f"{split}: {getattr(config.data, split) or 'none'}, {len(pairs):,} pairs")
+        scores.warn_if_tokenized([target for _, target in pairs], f"the {split} references")
     if resuming:
         folder.check_data(data.tokenizer, data.digest, allow_changes)
 
@@ -91,8 +95,29 @@ def _train(config: Config, folder: RunFolder, allow_changes: bool, prepare_here:
     wait_for_hosts("run folder written")
     if not all(from_every_host(folder.exists())):
         raise UserError(f"not every host sees {folder.path}. Put --workdir on a shared file system, or on gs://")
-    run_training(trainer, batches, folder, data.tokenizer, splits["dev"])
+    run_training(trainer, batches, folder, data.tokenizer, splits["dev"], lambda: _inherited_weights(config))
     return splits["test"]
+
+
+def _inherited_tokenizer(config: Config, folder: RunFolder, resuming: bool) -> Tokenizer | None:
+    """Once a run has saved, it no longer needs the one that it started from."""
+    if not config.train.init_from:
+        return None
+    if resuming:
+        return folder.tokenizer()
+    parent = RunFolder(config.train.init_from)
+    tokenizer = parent.tokenizer_to_start(config)
+    if not saved_steps(parent):
+        raise UserError(f"train.init_from={config.train.init_from} has no checkpoint yet. Train that run first.")
+    return tokenizer
+
+
+def _inherited_weights(config: Config) -> Any:
+    if not config.train.init_from:
+        return None
+    log.info(f"Starting from {config.train.init_from}")
+    parent = RunFolder(config.train.init_from)
+    return load_weights(parent, parent.config(), len(parent.tokenizer()))[0]
 
 
 def _check_resume(config: Config, folder: RunFolder, allow_changes: bool) -> bool:

@@ -144,7 +144,11 @@ class Saver:
 
     def __init__(self, folder: RunFolder, config: TrainConfig) -> None:
         self._folder, self._config = folder, config
-        self._resumable = {step for step in saved_steps(folder) if (folder.checkpoints / f"{step}/optimizer").exists()}
+        self._resumable = {}  # Each with the best step until then.
+        for step in saved_steps(folder):
+            with contextlib.suppress(Damaged):
+                if _is_resumable(record := read_progress(folder, step)):
+                    self._resumable[step] = record.get("best_step", 0)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self, cleanup_tmp_directories=True, lightweight_initialize=True
         )
@@ -158,7 +162,7 @@ class Saver:
         described = {name: {"shape": arrays[name].shape, "checksum": int(checksums[name][0])} for name in arrays}
         record = progress | {"step": step, "arrays": described}
         if "optimizer" in items:
-            self._resumable.add(step)
+            self._resumable[step] = progress["best_step"]
         parts = {item: ocp.args.StandardSave(tree) for item, tree in items.items()}
         parts["progress"] = ocp.args.JsonSave(record | {"crc32": _crc(record)})
         with self._clear_errors():
@@ -176,7 +180,7 @@ class Saver:
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Orbax's `PreservationPolicy`."""
         steps = [checkpoint.step for checkpoint in checkpoints]
-        keep = steps_to_keep(self._config, steps, self._resumable.intersection(steps))
+        keep = steps_to_keep(self._config, steps, {s: self._resumable[s] for s in steps if s in self._resumable})
         return [step in keep for step in steps]
 
     @contextlib.contextmanager

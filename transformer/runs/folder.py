@@ -14,18 +14,13 @@ from typing import Any
 from etils import epath
 from filelock import FileLock, Timeout
 
-from transformer.config import SETTINGS, Config
+from transformer.config import SETTINGS, Config, flatten
 from transformer.data.text import Pair, read_lines
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
-# These decide the arrays' shapes or meaning, so no flag lets a resume change them.
-_ARCHITECTURE = (
-    "encoder_layers", "decoder_layers", "d_model", "d_ff", "heads", "d_k", "d_v",
-    "pre_norm", "positions", "max_positions", "tie_embeddings",
-)  # fmt: skip
 
 
 class RunFolder:
@@ -36,7 +31,7 @@ class RunFolder:
         self.damaged = self.path / "damaged"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
-        self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer.model"
+        self._record, self.tokenizer_file = self.path / "config.json", self.path / "tokenizer.model"
 
     def exists(self) -> bool:
         return self._record.exists()
@@ -66,15 +61,19 @@ class RunFolder:
         return record
 
     def config(self) -> Config:
-        return Config.from_dict({name: part for name, part in self.record().items() if name not in _NOT_SETTINGS})
+        """The run's settings, to use it with. The kernel that it trained with may not run here."""
+        settings = flatten({name: part for name, part in self.record().items() if name not in _NOT_SETTINGS})
+        return Config.from_dict(settings | {"model.attention_kernel": "plain"})
 
     def tokenizer(self) -> Tokenizer:
         digest = self.record()["run"]["tokenizer_digest"]
         with contextlib.suppress(RuntimeError, FileNotFoundError):
-            tokenizer = Tokenizer(self._tokenizer.read_bytes())
+            tokenizer = Tokenizer(self.tokenizer_file.read_bytes())
             if tokenizer.digest() == digest:
                 return tokenizer
-        raise UserError(f"{self._tokenizer} is not the vocabulary that this run was trained with. Restore that file.")
+        raise UserError(
+            f"{self.tokenizer_file} is not the vocabulary that this run was trained with. Restore that file."
+        )
 
     def held_out(self, split: str) -> list[Pair]:
         """The "dev" or "test" set, empty if the run has none."""
@@ -84,17 +83,19 @@ class RunFolder:
         """Refuses to resume under settings that would make this another run."""
         before, now = self.config().flat(), config.flat()
         changed = [name for name in now if now[name] != before[name] and not SETTINGS[name].metadata.get("free")]
-        fixed = [name for name in changed if name.removeprefix("model.") in _ARCHITECTURE]
+        fixed = list(config.architecture_changes(self.config()))
+        if bool(before["train.init_from"]) != bool(now["train.init_from"]):  # The path may change, but not the fact.
+            changed, fixed = [*changed, "train.init_from"], [*fixed, "train.init_from"]
         if fixed or (changed and not allow_changes):
-            differences = ", ".join(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
+            differences = ", ".join(f"{name} was {before[name]!r} and is now {now[name]!r}" for name in changed)
             cure = "" if fixed else ", or pass --allow_changes"
             raise UserError(f"cannot resume {self.path}: {differences}. Undo that, use a new --workdir{cure}.")
 
     def check_data(self, tokenizer: Tokenizer, data_digest: str, allow_changes: bool) -> None:
         if tokenizer.digest() != self.tokenizer().digest():
             raise UserError(
-                f"cannot resume {self.path}: this training text gives another vocabulary. "
-                "Use the text that the run began with, or a new --workdir."
+                f"cannot resume {self.path}: this training text or data.tokenizer gives another vocabulary. "
+                "Use those that the run began with, or a new --workdir."
             )
         if data_digest != self.record()["run"]["data_digest"] and not allow_changes:
             raise UserError(
@@ -102,9 +103,18 @@ class RunFolder:
                 "Restore it, use a new --workdir, or pass --allow_changes."
             )
 
+    def tokenizer_to_start(self, config: Config) -> Tokenizer:
+        """The vocabulary for a new run that starts from this one's weights, which must fit its model."""
+        if not self.exists():
+            raise UserError(f"{self.path} is not a run folder: it has no config.json. Check train.init_from.")
+        if changes := config.architecture_changes(self.config()):
+            flags = " ".join(f"--config.{name}={there}" for name, (there, _) in changes.items())
+            raise UserError(f"train.init_from={config.train.init_from} is a model of another shape. Add {flags}")
+        return self.tokenizer()
+
     def describe(self, config: Config, tokenizer: Tokenizer, held_out: dict[str, list[Pair]], **facts: Any) -> None:
         """Writes all that the other commands need but the weights."""
-        self.write(self._tokenizer, tokenizer.model)
+        self.write(self.tokenizer_file, tokenizer.model)
         for split, pairs in held_out.items():
             for side, path in enumerate(self._held_out_files(split)):
                 self._write_lines(path, [pair[side] for pair in pairs])

@@ -1,5 +1,6 @@
-"""The weights that a run is used with: the mean of its last checkpoints (section 6.1)."""
+"""The weights that a run is used with: the mean of its last checkpoints (section 6.1), or its best one."""
 
+import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,9 +12,9 @@ import numpy as np
 from transformer.config import Config, MeshConfig
 from transformer.errors import UserError
 from transformer.model.transformer import Transformer, abstract_variables
-from transformer.runs.checkpoints import Damaged, restore, saved_steps
+from transformer.runs.checkpoints import Damaged, read_progress, restore, saved_steps
 from transformer.runs.folder import RunFolder
-from transformer.runs.schedule import final_steps
+from transformer.runs.schedule import final_steps, steps_before_a_stop
 from transformer.sharding import make_mesh, replicated
 
 log = logging.getLogger(__name__)
@@ -28,32 +29,52 @@ def average(trees: Iterable[Any]) -> Any:
     return jax.tree.map(lambda array: (array / count).astype(np.float32), total)
 
 
-def load_weights(folder: RunFolder, config: Config, model: Transformer) -> tuple[Any, list[int]]:
-    """The averaged weights and their steps. An unfinished run gives its newest checkpoint alone."""
+def load_weights(folder: RunFolder, config: Config, vocab_size: int) -> tuple[Any, list[int]]:
+    """The weights that `decode.weights` asks for, and their steps. An unfinished run has no average yet."""
     everywhere = replicated(make_mesh(MeshConfig()))
-    shapes = nn.unbox(abstract_variables(model))
+    shapes = nn.unbox(abstract_variables(Transformer(config.model, vocab_size)))
     wanted = {"params": jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), shapes)}
     saved, used = saved_steps(folder), []
-    is_finished = config.train.steps in saved
-    planned = final_steps(config.train, config.decode.average)
+    planned = _planned_steps(folder, config, saved)
 
     def whole_checkpoints() -> Iterator[Any]:
-        for step in [step for step in planned if step in saved] if is_finished else reversed(saved):
+        for step in [step for step in planned if step in saved] if planned else reversed(saved):
             try:
                 yield restore(folder, step, wanted)["params"]
             except Damaged as reason:
                 log.warning(f"checkpoint {folder.checkpoints / str(step)} is damaged, so it is not used: {reason}.")
                 continue
             used.append(step)
-            if not is_finished:
+            if not planned:
                 return
 
-    params = average(whole_checkpoints())
+    params, is_best = average(whole_checkpoints()), config.decode.weights == "best"
+    if not used and is_best:
+        raise UserError(f"{folder.path} has lost its best checkpoint. Use --config.decode.weights=average")
     if not used:
         raise UserError(f"{folder.path} has no whole checkpoint to use. Launch its training again.")
-    if not is_finished:
+    if not planned:
         log.warning(f"this run has not reached step {config.train.steps:,}: using step {used[0]:,} alone.")
-    elif len(used) < config.decode.average:
+    elif len(used) < config.decode.average and not is_best:
         log.warning(f"decode.average={config.decode.average}, but only {len(used)} such checkpoint(s) are there.")
-    log.info(f"Weights: the mean of step(s) {', '.join(map(str, used))}")
+    which = "the best on dev, of step" if is_best else "the mean of step(s)"
+    log.info(f"Weights of {folder.path.name}: {which} {', '.join(map(str, used))}")
     return params, used
+
+
+def _planned_steps(folder: RunFolder, config: Config, saved: list[int]) -> list[int]:
+    progress: dict[str, Any] = {}
+    for step in reversed(saved):
+        with contextlib.suppress(Damaged):
+            progress = read_progress(folder, step)
+            break
+    if config.decode.weights == "best":
+        ends_on_its_best = progress.get("best_off_schedule") == progress.get("step")
+        if not (best := progress.get("step" if ends_on_its_best else "best_step")):
+            raise UserError(f"{folder.path} has no best checkpoint yet. Use --config.decode.weights=average")
+        return [best]
+    if config.train.steps in saved:
+        return final_steps(config.train, config.decode.average)
+    if config.train.has_lost_patience(progress.get("scores_since_best", 0)):
+        return steps_before_a_stop(config.train, progress["step"], config.decode.average)
+    return []

@@ -5,7 +5,8 @@ import dataclasses
 import logging
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from transformer.data.tokenizer import Tokenizer
 from transformer.decoding.translator import Translator
 from transformer.errors import Diverged, Preempted
 from transformer.evaluation import held_out
-from transformer.evaluation.scores import sacrebleu
+from transformer.evaluation.scores import references_digest, sacrebleu
 from transformer.hardware import known_chip, total_rate
 from transformer.progress import progress_bar
 from transformer.runs import checkpoints, schedule
@@ -24,6 +25,7 @@ from transformer.runs.folder import RunFolder
 from transformer.runs.metrics import MetricsLog
 from transformer.sharding import copy_to_each_host, is_first_host
 from transformer.training.feed import Fed, feed
+from transformer.training.profiler import Profiler
 from transformer.training.progress import Progress, Stopwatch
 from transformer.training.requests import Request, Requests
 from transformer.training.step import Report, State, Trainer
@@ -37,10 +39,10 @@ def _items(state: State) -> checkpoints.Items:
     return {"params": state.params, "optimizer": stages}
 
 
-def _resume_or_start(trainer: Trainer, folder: RunFolder) -> tuple[State, Progress]:
+def _resume_or_start(trainer: Trainer, folder: RunFolder, first_weights: Callable[[], Any]) -> tuple[State, Progress]:
     found = checkpoints.resume(folder, _items(trainer.abstract_state))
     if found is None:
-        return trainer.initial_state(), Progress()
+        return trainer.initial_state(first_weights()), Progress()
     items, record = found
     optimizer = trainer.abstract_state.optimizer.copy()
     optimizer.update(items["optimizer"])
@@ -48,11 +50,26 @@ def _resume_or_start(trainer: Trainer, folder: RunFolder) -> tuple[State, Progre
 
 
 def run_training(
-    trainer: Trainer, batches: Batches, folder: RunFolder, tokenizer: Tokenizer, dev: Sequence[Pair]
+    trainer: Trainer,
+    batches: Batches,
+    folder: RunFolder,
+    tokenizer: Tokenizer,
+    dev: Sequence[Pair],
+    first_weights: Callable[[], Any] = lambda: None,
 ) -> None:
-    """Trains to `train.steps`, from the newest whole checkpoint if there is one."""
-    state, progress = _resume_or_start(trainer, folder)
-    if progress.step == trainer.config.train.steps:
+    """Trains to `train.steps`, from the newest whole checkpoint, or else from `first_weights` if it gives any."""
+    state, progress = _resume_or_start(trainer, folder, first_weights)
+    settings = trainer.config.train
+    if settings.tracks_best and progress.compare_by(f"{settings.best_by} {references_digest([t for _, t in dev])}"):
+        log.warning("the dev set or train.best_by has changed, so the best score and the patience start afresh.")
+    if settings.profile_steps and settings.profile_steps[1] <= progress.step:
+        log.warning("the run is past train.profile_steps, so there will be no new trace.")
+    if settings.has_lost_patience(progress.scores_since_best):
+        log.info(
+            f"This run already stopped early, at step {progress.step:,}. A higher train.patience would continue it."
+        )
+        return
+    if progress.step == settings.steps:
         log.info(f"This run is already finished, at step {progress.step:,}. A higher train.steps would continue it.")
         return
     if progress.step:
@@ -74,6 +91,7 @@ class _Loop:
         self.settings = trainer.config.train
         self.metrics = MetricsLog(folder, progress.step) if is_first_host() else None
         self.saver = checkpoints.Saver(folder, self.settings)
+        self.profiler = Profiler(folder, self.settings.profile_steps)
         self.requests = Requests(trainer.mesh, self.settings.save_state_minutes)
         self.rate = total_rate(trainer.model.config.dtype)
         self.stopwatch = Stopwatch(progress, self.rate)
@@ -85,11 +103,12 @@ class _Loop:
 
     def run(self, batches: Batches) -> None:
         settings = self.settings
-        with self.requests.from_signals(), self.bar, contextlib.closing(self.saver):
+        with self.requests.from_signals(), self.bar, contextlib.closing(self.saver), contextlib.closing(self.profiler):
             for fed in feed(batches, self.trainer, range(self.progress.step + 1, settings.steps + 1)):
                 step = self.progress.step = fed.step
                 if step not in settings.skip_steps:
                     self.take_step(fed)
+                self.profiler.after(step, self.state)
                 # One step stays in flight, so the devices never wait for the host.
                 self.read_reports(leave=1)
                 scores_dev = bool(self.dev) and (step % settings.eval_every == 0 or step == settings.steps)
@@ -97,6 +116,9 @@ class _Loop:
                     self.write_log(scores_dev)
                 if self.request or schedule.saves_state(settings, step) or schedule.saves_weights(settings, step):
                     self.save()
+                if settings.has_lost_patience(self.progress.scores_since_best):
+                    log.info(f"Stopping early: no better {settings.best_by} since step {self.progress.best_step:,}.")
+                    return
                 if self.request == Request.STOP and step < settings.steps:
                     raise Preempted(f"Stopped and saved at step {step:,}. The same command resumes from there.")
 
@@ -105,9 +127,11 @@ class _Loop:
             self.read_reports()
             with self.stopwatch.aside("compile_seconds"):
                 self.compiled[fed.shape] = self.trainer.lower(fed.shape).compile()
-        self.state, report = self.compiled[fed.shape](
-            self.state, fed.batch, np.int32(fed.step), self.requests.on_devices()
-        )
+        self.profiler.before(fed.step, self.state)
+        with jax.profiler.TraceAnnotation(f"step {fed.step}"):
+            self.state, report = self.compiled[fed.shape](
+                self.state, fed.batch, np.int32(fed.step), self.requests.on_devices()
+            )
         self.in_flight.append((fed, report))
 
     def read_reports(self, leave: int = 0) -> None:
@@ -142,6 +166,7 @@ class _Loop:
         self.bar.set_postfix_str(status, refresh=False)
         if dev_scores:
             status += f", dev perplexity {line['dev_perplexity']:.2f}, dev sacreBLEU {line['dev_sacrebleu']:.2f}"
+            status += self.compare_with_best(dev_scores) if self.settings.tracks_best else ""
         if dev_scores or self.progress.step == self.settings.steps:
             log.info(f"step {self.progress.step:,}: {status}")
         if self.metrics:
@@ -156,6 +181,12 @@ class _Loop:
                 "dev_perplexity": held_out.perplexity(held_out.likelihoods(translator, self.dev)),
                 "dev_sacrebleu": sacrebleu(outputs, references, config.data.target_language),
             }
+
+    def compare_with_best(self, dev_scores: dict[str, float]) -> str:
+        metric, progress = self.settings.best_by, self.progress
+        score = -dev_scores[metric] if metric == "dev_perplexity" else dev_scores[metric]
+        is_best = progress.add_dev_score(score, on_schedule=progress.step % self.settings.eval_every == 0)
+        return " (the best yet)" if is_best else f" (best at step {progress.best_step:,})"
 
     def save(self) -> None:
         self.read_reports()  # Nothing is saved until every step before it is known to be finite.

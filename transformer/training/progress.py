@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,12 @@ class Progress:
     compile_seconds: float = 0.0
     eval_seconds: float = 0.0
     save_seconds: float = 0.0
+    # With `train.keep_best` or `train.patience`.
+    best_step: int = 0
+    best_score: float = 0.0
+    best_off_schedule: int = 0  # A last step that beat it. This counts only while the run ends there.
+    best_of: str = ""  # Which score, on which dev set.
+    scores_since_best: int = 0
     # Since the last line of the log.
     window_loss: float = 0.0
     window_tokens: int = 0
@@ -35,6 +42,25 @@ class Progress:
         self.window_tokens += tokens
         self.window_flops += flops
 
+    def compare_by(self, kind: str) -> bool:
+        """Forgets a best of another kind, which cannot be compared, and says whether there was one."""
+        forgets = self.best_of not in ("", kind)
+        if forgets:
+            self.best_step = self.best_off_schedule = self.scores_since_best = 0
+        self.best_of = kind
+        return forgets
+
+    def add_dev_score(self, score: float, on_schedule: bool) -> bool:
+        """Whether it is the best yet: the highest. One off the schedule leaves no mark on a run that is continued."""
+        is_best = not self.best_step or score > self.best_score
+        if not on_schedule:
+            self.best_off_schedule = self.step if is_best else 0
+        elif is_best:
+            self.best_step, self.best_score, self.scores_since_best = self.step, score, 0
+        else:
+            self.scores_since_best += 1
+        return is_best
+
     def close_window(self) -> dict[str, float]:
         """The means since the last call, and the totals."""
         line = {
@@ -44,7 +70,7 @@ class Progress:
             "flops_per_second": self.window_flops / self.window_seconds,
         }
         self.window_loss, self.window_tokens, self.window_flops, self.window_seconds = 0.0, 0, 0.0, 0.0
-        return line | {name: value for name, value in vars(self).items() if not name.startswith("window_")}
+        return line | {name: value for name, value in vars(self).items() if not re.search("window_|best", name)}
 
 
 class Stopwatch:
