@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sacrebleu
 import toy
 
 from transformer import Packed
 from transformer.config import DecodeConfig, MeshConfig
 from transformer.data.tokenizer import END, PAD, START, UNKNOWN
 from transformer.decoding.batching import Search
+from transformer.decoding.sampling import by_consensus, keep_one
 from transformer.decoding.search import Beams, extend
 from transformer.sharding import make_mesh
 
@@ -91,7 +93,7 @@ def test_a_model_that_never_ends_fills_the_cap():
 
 
 def model_search(model, n_best=1, never=(PAD, START, UNKNOWN), **settings):
-    return Search(model, DecodeConfig(**settings), n_best, never, make_mesh(MeshConfig()))
+    return Search((model,), DecodeConfig(**settings), n_best, never, make_mesh(MeshConfig()))
 
 
 def test_a_wide_beam_on_a_tiny_model_equals_exhaustive_search():
@@ -105,7 +107,7 @@ def test_a_wide_beam_on_a_tiny_model_equals_exhaustive_search():
     )
     scores = [log_probs[i, range(len(o)), o].sum() / ((5 + len(o)) / 6) ** 0.6 for i, o in enumerate(outputs)]
     best = np.argsort(scores)[::-1][:5]
-    [found] = model_search(model, n_best=5, beam_size=54, extra_length=2).run(params, [source])
+    [found] = model_search(model, n_best=5, beam_size=54, extra_length=2).run([params], [source])
     assert [output.tokens for output in found] == [[t for t in outputs[i] if t != END] for i in best]
     np.testing.assert_allclose([output.score for output in found], np.array(scores)[best], rtol=1e-4)
 
@@ -115,9 +117,9 @@ def test_an_output_is_the_same_alone_and_in_any_batch(never_ends):
     model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1)
     sources = [source for source, _ in toy.token_pairs(40, longest=30)]
     searcher = model_search(model, never=(PAD, START, UNKNOWN, *[END] * never_ends), extra_length=20, batch_size=8)
-    together = [best.tokens for [best] in searcher.run(params, sources)]
-    assert together == [best.tokens for [best] in searcher.run(params, sources[::-1])][::-1]
-    assert together == [searcher.run(params, [source])[0][0].tokens for source in sources]
+    together = [best.tokens for [best] in searcher.run([params], sources)]
+    assert together == [best.tokens for [best] in searcher.run([params], sources[::-1])][::-1]
+    assert together == [searcher.run([params], [source])[0][0].tokens for source in sources]
     assert all(output and min(output) > UNKNOWN for output in together)
     if never_ends:  # Each has its own cap, also where that outgrows the first size.
         assert list(map(len, together)) == [len(source) + 20 for source in sources]
@@ -125,5 +127,56 @@ def test_an_output_is_the_same_alone_and_in_any_batch(never_ends):
 
 def test_no_output_outgrows_a_learned_position_table():
     model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1, positions="learned", max_positions=9)
-    [[found]] = model_search(model, never=(PAD, START, END, UNKNOWN)).run(params, [[4, 5]])
+    [[found]] = model_search(model, never=(PAD, START, END, UNKNOWN)).run([params], [[4, 5]])
     assert len(found.tokens) == 9
+
+
+def test_a_model_that_wants_to_end_at_once_still_writes_a_token():
+    model, params = toy.model_and_params(encoder_layers=1, decoder_layers=1)
+    norm = params["decoder_0"]["feed_forward_residual"]["norm"]
+    norm["scale"][:], norm["bias"][:], params["embedding"]["shared"][END] = 0, 1, 5
+    [[found]] = model_search(model, extra_length=20, batch_size=8).run([params], [[4, 5]])
+    assert len(found.tokens) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.1, 0.5, 0.25, 0.15]),
+        ({"temperature": 0.5}, [0.01, 0.25, 0.0625, 0.0225]),
+        ({"top_k": 3}, [0, 0.5, 0.25, 0.15]),
+        ({"top_p": 0.7}, [0, 0.5, 0.25, 0]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"top_k": 99}, [0.1, 0.5, 0.25, 0.15]),
+    ],
+)
+def test_samples_follow_their_distribution(settings, weights):
+    log_probs, counters = np.tile(np.log(np.float32([0.1, 0.5, 0.25, 0.15])), (8000, 1)), np.arange(8000, dtype="u4")
+    config = DecodeConfig(method="sample", **settings)
+    kept = np.asarray(jax.jit(keep_one, static_argnums=3)(log_probs, counters // 50, counters % 50, config))
+    np.testing.assert_array_equal(kept.max(1), log_probs[0, kept.argmax(1)])
+    shares = np.isfinite(kept).mean(0)
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.02)
+    assert ((shares == 0) == np.equal(weights, 0)).all()
+
+
+def test_minimum_bayes_risk_takes_the_sample_most_like_the_others():
+    samples = ["Ein Fisch.", "Zwei Hunde spielen.", "Zwei Hunde spielen im Schnee.", "Ein Fisch.", "Hunde im Schnee."]
+    expected = {one: np.mean([sacrebleu.sentence_chrf(one, [other]).score for other in samples]) for one in samples}
+    ranked = by_consensus(samples)
+    assert dict(ranked) == pytest.approx(expected)
+    assert [text for text, _ in ranked] == sorted(expected, key=expected.get, reverse=True)
+
+
+def test_an_ensemble_searches_the_mean_of_its_models_probabilities():
+    members = [
+        toy.model_and_params(7, seed, encoder_layers=1, decoder_layers=1, d_model=16 - 8 * seed) for seed in (0, 1)
+    ]
+    models, params = zip(*members, strict=True)
+    search = Search(models, DecodeConfig(length_penalty=0, extra_length=3), 2, (0, 1, 3), make_mesh(MeshConfig()))
+    for found in search.run(params, [[4, 6]])[0]:
+        batch, output = toy.pack([([4, 6], found.tokens)], [[0]], 8), [*found.tokens, END][:5]
+        logits = [jax.jit(m.apply)({"params": p}, Packed(*batch.source), Packed(*batch.target))[0] for m, p in members]
+        mean = np.array(jax.nn.softmax(np.array(logits))).mean(0)
+        assert found.score == pytest.approx(np.log(mean[range(len(output)), output]).sum(), rel=1e-4)
