@@ -7,7 +7,7 @@ import pytest
 
 # Before JAX loads: no device but the CPU, no look-up of a cloud, and nothing in the user's own caches.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", HF_HUB_OFFLINE="1")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Toy models spend their time compiling.
 _OWNS_CACHE = "TRANSFORMER_TEST_CACHE" not in os.environ
 if _OWNS_CACHE:

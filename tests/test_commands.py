@@ -1,7 +1,10 @@
 import gzip
+import itertools
 import json
 import math
+import os
 import re
+import select
 import subprocess
 import sys
 
@@ -9,6 +12,8 @@ import pytest
 import toy
 
 import transformer
+from transformer.cli.streams import in_chunks
+from transformer.decoding.sampling import by_consensus
 
 SENTENCES = [source for source, _ in toy.sentence_pairs(3, seed=7)]
 
@@ -35,6 +40,8 @@ def test_scores_of_pairs_add_up_to_the_perplexity_and_match_the_search(cli, unbr
     assert math.exp(nats) == pytest.approx(
         json.loads((unbroken / "eval/test.json").read_text())["perplexity"], rel=1e-4
     )
+    whole = json.loads(cli("score", f"--workdir={unbroken}", "--json").out)
+    assert [whole["perplexity"], len(whole["pairs"])] == pytest.approx([math.exp(nats), 12], rel=1e-4)
     toy.write_pairs(tmp_path / "last", toy.sentence_pairs(12, seed=2)[-1:])
     alone = cli("score", f"--workdir={unbroken}", f"--test={tmp_path}/last").out.split()
     assert list(map(float, alone)) == pytest.approx(list(map(float, rows[-1])), abs=1e-3)
@@ -47,7 +54,64 @@ def test_one_line_in_gives_one_line_out_and_nothing_else(unbroken):
     outputs = result.stdout.decode().split("\n")[:-1]
     assert outputs == transformer.Translator.load(unbroken).translate(lines)
     assert [bool(output) for output in outputs] == [True, False, False, True, True]
-    assert result.stderr.decode().splitlines() == ["Weights: the mean of step(s) 12, 18, 24"]
+    assert result.stderr.decode().splitlines() == ["Weights of unbroken: the mean of step(s) 12, 18, 24"]
+
+
+def test_a_terminal_is_answered_line_by_line(unbroken):
+    pty = pytest.importorskip("pty")
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "transformer", "translate", f"--workdir={unbroken}"]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, cwd=toy.ROOT) as process:
+        try:
+            for sentence, expected in zip(
+                SENTENCES, transformer.Translator.load(unbroken).translate(SENTENCES), strict=True
+            ):
+                os.write(keyboard, f"{sentence}\n".encode())
+                assert select.select([process.stdout], [], [], 200)[0]
+                assert process.stdout.readline().decode() == f"{expected}\n"
+        finally:
+            os.write(keyboard, b"\x04")
+    assert process.returncode == 0
+
+
+def test_translate_holds_only_a_chunk_of_its_input():
+    endless = itertools.repeat("a" * 2**19)
+    assert [len(next(in_chunks(lines, 7))) for lines in (itertools.repeat("a"), endless)] == [7, 4]
+
+
+def test_json_lines_hold_what_the_plain_output_does(cli, unbroken, tmp_path):
+    (tmp_path / "in.tsv").write_text("de\ten\n" + "".join(f"x\t{line}\n" for line in SENTENCES))
+    flags = "translate", f"--workdir={unbroken}", f"--input={tmp_path}/in.tsv", "--n_best=2"
+    assert cli(*flags, f"--output={tmp_path}/out.jsonl").code == 0
+    records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [(r["source"], r["translation"]) for r in records] == [
+        (source, record["n_best"][0]["translation"]) for source, record in zip(SENTENCES, records, strict=True)
+    ]
+    listed = [f"{r['line']}\t{e['score']:.4f}\t{e['translation']}" for r in records for e in r["n_best"]]
+    assert listed == cli(*flags).out.splitlines()
+
+
+def test_samples_follow_the_seed_and_the_line_alone(unbroken):
+    def sample(lines, n=1, **settings):
+        overrides = {f"decode.{name}": value for name, value in ({"method": "sample"} | settings).items()}
+        return [
+            [text for text, _ in best] for best in transformer.Translator.load(unbroken, overrides).n_best(lines, n)
+        ]
+
+    three = sample([*SENTENCES, ""], 3)
+    assert [len(set(texts)) for texts in three] == [3, 3, 3, 1]
+    assert sample(SENTENCES[::-1]) == [texts[:1] for texts in three[2::-1]]
+    assert sample(SENTENCES, seed=1) != sample(SENTENCES)
+    assert sample(SENTENCES, method="mbr", samples=3) == [[by_consensus(texts)[0][0]] for texts in three[:3]]
+
+
+def test_an_ensemble_of_a_run_with_itself_is_that_run(cli, unbroken):
+    twice = json.loads(cli("eval", f"--workdir={unbroken}", f"--workdir={unbroken}", "--json").out)
+    once = json.loads((unbroken / "eval/test.json").read_text())
+    assert (twice["models"], "flops" in twice) == (2, False)
+    assert [twice["chrf"], twice["perplexity"]] == pytest.approx([once["chrf"], once["perplexity"]], rel=1e-5)
+    other = toy.ROOT / "tests/stored/format_1/run"
+    assert "another vocabulary" in cli("score", f"--workdir={unbroken}", f"--workdir={other}").error()
 
 
 def test_files_in_and_out(cli, unbroken, tmp_path):
@@ -91,6 +155,15 @@ def test_an_over_long_line_is_split_with_a_warning_and_not_dropped(cli, unbroken
         (["--config.data.test=nowhere"], "nowhere.en does not exist"),
         (["--config.data.train=train.en,dev.de"], "has 450 lines but"),
         (["--config.data.max_length=2"], "leaves no pair to train on (dropped: 450 over data.max_length=2)"),
+        (["--train.steps=2"], "Write --config.train.steps=2"),
+        (["--config.data.train=pairs.tsv"], "pairs.tsv does not exist"),
+        (["--config.data.dev=held_out:some"], "needs a number of pairs"),
+        (["--config.data.tokenizer=README.md"], "is not a SentencePiece model"),
+        (["--config.train.init_from=docs"], "is not a run folder"),
+        (["--config.train.patience=2", "--config.data.dev="], "need a dev set"),
+        (["--config.train.profile_steps=3"], "a first and a last step"),
+        (["--config.decode.weights=best"], "needs a run that trains with train.keep_best"),
+        (["--config.decode.top_k=5"], "decode.method=sample"),
         (["--config=nothing"], "the config nothing does not exist"),
         (["--config=table3:Z"], "name a row of Table 3"),
         (["--config=README.md"], "README.md"),

@@ -3,23 +3,24 @@ import pytest
 import toy
 
 from transformer import Config, Translator, UserError
+from transformer.config import DecodeConfig
 from transformer.evaluation.held_out import likelihoods
-from transformer.export.ctranslate2 import export
+from transformer.export import ctranslate2 as to_ctranslate2
+from transformer.export import huggingface as to_huggingface
 
-ctranslate2 = pytest.importorskip("ctranslate2")
 PAIRS = toy.sentence_pairs(8, seed=5)
 
 
 def random_translator(unbroken, **changes):
     tokenizer = Translator.load(unbroken).tokenizer
     model, params = toy.model_and_params(len(tokenizer), **changes)
-    return Translator(Config(model=model.config), tokenizer, params)
+    return Translator(Config(model=model.config, decode=DecodeConfig(beam_size=1, extra_length=3)), tokenizer, params)
 
 
 @pytest.mark.parametrize("changes", [{}, {"pre_norm": True, "positions": "learned", "tie_embeddings": False}])
 def test_ctranslate2_gives_our_log_probabilities(unbroken, tmp_path, changes):
-    ours = random_translator(unbroken, **changes)
-    export(ours, tmp_path)
+    ctranslate2, ours = pytest.importorskip("ctranslate2"), random_translator(unbroken, **changes)
+    to_ctranslate2.export(ours, tmp_path)
     sides = (
         [[ours.tokenizer.pieces[t] for t in line] for line in ours.tokenizer.encode(side)]
         for side in zip(*PAIRS, strict=True)
@@ -28,9 +29,40 @@ def test_ctranslate2_gives_our_log_probabilities(unbroken, tmp_path, changes):
     np.testing.assert_allclose(theirs, [result.log_prob for result in likelihoods(ours, PAIRS)], rtol=1e-5)
 
 
-def test_export_refuses_what_it_cannot_hold_or_would_overwrite(cli, unbroken, tmp_path):
-    with pytest.raises(UserError, match=r"model\.d_k=4"):
-        export(random_translator(unbroken, d_k=4), tmp_path)
-    flags = "export", f"--workdir={unbroken}", "--format=ctranslate2", f"--output={tmp_path}"
+@pytest.mark.parametrize("changes", [{}, {"tie_embeddings": False}])
+def test_transformers_gives_our_log_probabilities_and_our_greedy_output(unbroken, tmp_path, changes):
+    transformers, ours = pytest.importorskip("transformers"), random_translator(unbroken, **changes)
+    to_huggingface.export(ours, tmp_path / "first")
+    # Saved again by its own code, as after fine-tuning there.
+    transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "again")
+    model = transformers.MarianMTModel.from_pretrained(tmp_path / "again")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "first")
+    pairs = [*PAIRS[:3], ("Öl für 2 m² 🙂", "„Ja“ , ok .")]
+    outputs = ours.translate(source for source, _ in pairs)
+    for (source, target), result, output in zip(pairs, likelihoods(ours, pairs), outputs, strict=True):
+        inputs = tokenizer(source, text_target=target, return_tensors="pt")
+        assert -model(**inputs).loss.item() * result.tokens == pytest.approx(result.log_prob, rel=1e-4)
+        assert tokenizer.decode(inputs.pop("labels")[0], skip_special_tokens=True) == target
+        generated = model.generate(**inputs, max_length=inputs["input_ids"].shape[1] + 3)
+        assert ours.tokenizer.decode(generated[0].tolist()) == output
+
+
+@pytest.mark.parametrize(
+    ("module", "changes"),
+    [
+        (to_ctranslate2, {"d_k": 4}),
+        (to_huggingface, {"d_v": 4}),
+        (to_huggingface, {"pre_norm": True}),
+        (to_huggingface, {"positions": "learned"}),
+    ],
+)
+def test_export_names_a_setting_that_it_cannot_hold(unbroken, tmp_path, module, changes):
+    with pytest.raises(UserError, match="cannot hold model.{}={}".format(*next(iter(changes.items())))):
+        module.export(random_translator(unbroken, **changes), tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_export_overwrites_nothing(cli, unbroken, tmp_path):
+    flags = "export", f"--workdir={unbroken}", "--format=huggingface", f"--output={tmp_path}"
     assert cli(*flags).code == 0
     assert "not an empty folder" in cli(*flags).error()

@@ -88,3 +88,50 @@ def test_the_paired_test_tells_a_gain_from_none(cli, tmp_path):
     files = tmp_path / "ref", tmp_path / "ref", "en"
     assert eval_files(cli, *files, f"--baseline={tmp_path}/worse")["p_value"] < 0.01
     assert eval_files(cli, *files, f"--baseline={tmp_path}/ref")["p_value"] == 1
+    for hypothesis, baseline, verdict in (
+        ("ref", "worse", "is better"),
+        ("worse", "ref", "is worse"),
+        ("ref", "ref", "no clear"),
+    ):
+        results = eval_files(cli, tmp_path / hypothesis, *files[1:], f"--baseline={tmp_path / baseline}")
+        assert verdict in summarize(results)
+
+
+def test_several_references_score_as_in_sacrebleus_own_command(cli, tmp_path):
+    (tmp_path / "a").write_text("Das ist ein kleiner Test hier.\nNoch ein ganz anderer Satz.\n")
+    (tmp_path / "b").write_text("Dies ist nur eine Probe.\nEin Satz mehr, der anders ist.\n")
+    (tmp_path / "hyp").write_text("Das ist nur eine Probe.\nNoch ein ganz neuer Satz mehr.\n")
+    command = [
+        sys.executable,
+        "-m",
+        "sacrebleu",
+        tmp_path / "a",
+        tmp_path / "b",
+        "-i",
+        tmp_path / "hyp",
+        "-b",
+        "-w",
+        "4",
+    ]
+    got = eval_files(
+        cli, tmp_path / "hyp", tmp_path / "a", "de", f"--reference={tmp_path}/b", f"--baseline={tmp_path}/hyp"
+    )
+    expected = json.loads(subprocess.check_output([*command, "-m", "bleu", "chrf"]))
+    assert [got["sacrebleu"], got["chrf"], got["baseline_sacrebleu"]] == pytest.approx(
+        [*expected, expected[0]], abs=1e-3
+    )
+    assert got["sacrebleu_signature"].startswith("nrefs:2")
+
+
+@pytest.mark.parametrize("tokenized", ["translations", "references"])
+def test_tokenized_text_is_warned_of(cli, tmp_path, tokenized):
+    for name in ("translations", "references"):
+        (tmp_path / name).write_text("Ja , gut .\n" if name == tokenized else "Ja, gut.\n")
+    files = f"--hypothesis={tmp_path}/translations", f"--reference={tmp_path}/references"
+    [warning] = cli("eval", *files, "--language=de").err.splitlines()
+    assert f"{tokenized} look tokenized" in warning
+
+
+def test_a_blank_further_reference_is_no_reference():
+    output, reference = ["a b c d"], ["a b c d e f g h i j k l"]
+    assert scores.score(output, reference, "de", [[""]])["sacrebleu"] == scores.sacrebleu(output, reference, "de") < 20

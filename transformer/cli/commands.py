@@ -1,27 +1,25 @@
 """One function for each command. Each imports what it needs, so that the light ones start at once."""
 
 import contextlib
-import itertools
 import json
 import logging
+import math
 import os
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+from transformer.cli import streams
 from transformer.config import Config, flatten
 from transformer.errors import NotPrepared, UserError
 
 if TYPE_CHECKING:
     from transformer.data.text import Pair
-    from transformer.decoding.translator import Translator
+    from transformer.decoding.translator import Translation, Translator
 
 log = logging.getLogger(__name__)
-
-LINES_AT_ONCE = 4000
 
 
 def run_train(flags: Namespace) -> None:
@@ -44,7 +42,8 @@ def run_train(flags: Namespace) -> None:
             config, flags.workdir, allow_changes=flags.allow_changes, prepare_here=flags.prepare_here
         )
     except NotPrepared:
-        data = [f"--config.{name}={value}" for name, value in flags.overrides.items() if name.startswith("data.")]
+        needed = ("data.", "model.", "train.init_from") if config.train.init_from else "data."
+        data = [f"--config.{name}={value}" for name, value in flags.overrides.items() if name.startswith(needed)]
         raise NotPrepared(
             shlex.join(["python", "-m", "transformer", "prepare", f"--config={flags.config}", *data])
         ) from None
@@ -55,14 +54,13 @@ def run_train(flags: Namespace) -> None:
 
 
 def run_prepare(flags: Namespace) -> None:
-    from transformer.data.corpus import read_held_out
     from transformer.data.prepare import DataCache
+    from transformer.runs.folder import RunFolder
 
-    data = _config(flags).data
-    cache = DataCache(data)
-    for name in (data.dev, data.test):
-        read_held_out(name, data)
-    cache.load()
+    config = _config(flags)
+    parent = config.train.init_from
+    cache = DataCache(config.data, RunFolder(parent).tokenizer_to_start(config) if parent else None)
+    cache.load_with_splits()
     print(cache.folder)
 
 
@@ -77,56 +75,85 @@ def run_plan(flags: Namespace) -> None:
 
 
 def run_eval(flags: Namespace) -> None:
-    from transformer.data.text import align, read_lines
-    from transformer.evaluation import scores
     from transformer.evaluation.summary import summarize
 
-    files = flags.hypothesis, flags.reference, flags.language
-    if flags.workdir and not any(files):
-        from transformer import experiment
-        from transformer.runs.folder import RunFolder
-
-        pairs, translator = _test_set(flags), _translator(flags.workdir, flags.overrides)
-        outputs, results = experiment.evaluate(translator, RunFolder(flags.workdir), pairs)
-        references, language = [target for _, target in pairs], translator.config.data.target_language
-    elif all(files) and not (flags.workdir or flags.test or flags.overrides):
-        lines = list(align(read_lines(flags.hypothesis), read_lines(flags.reference), *files[:2]))
-        outputs, references, language = [line[0] for line in lines], [line[1] for line in lines], flags.language
-        if not any(map(str.strip, references)):
-            raise UserError(f"{flags.reference} has no sentences. Check --reference.")
-        results = scores.score(outputs, references, language)
+    of_files = flags.hypothesis and flags.reference and flags.language
+    if flags.workdir and not (flags.hypothesis or flags.language):
+        results = _eval_run(flags)
+    elif of_files and not (flags.workdir or flags.test or flags.overrides):
+        results = _eval_files(flags)
     else:
         raise UserError("give either --workdir, or --hypothesis, --reference and --language. See --help.")
-    if flags.baseline:
-        from etils import epath
-
-        if not epath.Path(flags.baseline).is_dir():
-            baseline = [
-                line for line, _ in align(read_lines(flags.baseline), references, flags.baseline, "the test set")
-            ]
-            baseline += [""] * (len(references) - len(baseline))  # Blank last lines may have been left out.
-        elif flags.workdir:
-            baseline = _translator(flags.baseline, flags.overrides).translate(source for source, _ in pairs)
-        else:
-            raise UserError("a run as --baseline needs sources to translate. Give --workdir, or a file of its output.")
-        results |= scores.paired_test(outputs, baseline, references, language)
     print(json.dumps(results) if flags.json else summarize(results))
 
 
-def run_translate(flags: Namespace) -> None:
-    from transformer.data.text import read_lines, split_lines
+def _eval_run(flags: Namespace) -> dict[str, Any]:
+    from transformer import experiment
+    from transformer.data.formats.files import read_matching
+    from transformer.evaluation.scores import paired_test
+    from transformer.runs.folder import RunFolder
 
-    lines = read_lines(flags.input) if flags.input else split_lines(sys.stdin.buffer, "standard input")
-    at_once = 1 if not flags.input and sys.stdin.isatty() else LINES_AT_ONCE
-    translator, done = _translator(flags.workdir, flags.overrides), 0
-    with _output(flags.output) as output:
-        while chunk := list(itertools.islice(lines, at_once)):
+    language, pairs = _run_config(flags.workdir[0]).data.target_language, _test_set(flags)
+    references, baseline = [target for _, target in pairs], []
+    more = [read_matching(file, language, references) for file in flags.reference]
+    translator = _translator(flags.workdir, flags.overrides)
+    if flags.baseline and RunFolder(flags.baseline).path.is_dir():
+        if (theirs := _run_config(flags.baseline).data.target_language) != language:
+            raise UserError(f"{flags.baseline} translates into {theirs}, not {language}. Choose another --baseline.")
+        baseline = _translator([flags.baseline], flags.overrides).translate(source for source, _ in pairs)
+    elif flags.baseline:
+        baseline = read_matching(flags.baseline, language, references)
+    outputs, results = experiment.evaluate(translator, RunFolder(flags.workdir[0]), pairs, more)
+    return results | (paired_test(outputs, baseline, references, language, more) if baseline else {})
+
+
+def _eval_files(flags: Namespace) -> dict[str, Any]:
+    from transformer.data.formats.files import read_matching, read_side
+    from transformer.evaluation.scores import paired_test, score
+
+    language, (first, *further) = flags.language, flags.reference
+    references = list(read_side(first, ("", language)))
+    if not any(map(str.strip, references)):
+        raise UserError(f"{first} has no sentences. Check --reference.")
+    if flags.baseline and os.path.isdir(flags.baseline):
+        raise UserError("a run as --baseline needs sources to translate. Give --workdir, or a file of its output.")
+    outputs = read_matching(flags.hypothesis, language, references, first)
+    while not references[-1].strip() and not outputs[-1].strip():
+        del references[-1], outputs[-1]
+    more = [read_matching(file, language, references, first) for file in further]
+    baseline = read_matching(flags.baseline, language, references, first) if flags.baseline else []
+    results = score(outputs, references, language, more)
+    return results | (paired_test(outputs, baseline, references, language, more) if baseline else {})
+
+
+def run_translate(flags: Namespace) -> None:
+    from transformer.data.formats.files import read_side
+    from transformer.data.text import split_lines
+
+    translator, n, done = _translator(flags.workdir, flags.overrides), 1 if flags.n_best is None else flags.n_best, 0
+    translator.check_n_best(n)
+    if flags.input:
+        lines = read_side(flags.input, (translator.config.data.source_language, ""))
+    else:
+        lines = split_lines(sys.stdin.buffer, "standard input")
+    decode = translator.config.decode
+    at_once = max(1, streams.LINES_AT_ONCE // (decode.samples if decode.method == "mbr" else n))
+    at_once = 1 if not flags.input and sys.stdin.isatty() else at_once
+    as_json = flags.json or ".jsonl" in os.path.basename(flags.output or "").lower()
+    with streams.text_output(flags.output) if flags.output else contextlib.nullcontext(sys.stdout) as output:
+        for chunk in streams.in_chunks(lines, at_once):
             numbers, done = range(done + 1, done + len(chunk) + 1), done + len(chunk)
-            found = translator.n_best(chunk, 1 if flags.n_best is None else flags.n_best, numbers)
-            for number, best in zip(numbers, found, strict=True):
-                for text, score in best:
-                    print(f"{number}\t{score:.4f}\t{text}" if flags.n_best else text, file=output)
+            for number, source, best in zip(numbers, chunk, translator.n_best(chunk, n, numbers), strict=True):
+                print(_translated(number, source, best, as_json, flags.n_best is not None), file=output)
             output.flush()
+
+
+def _translated(number: int, source: str, best: "list[Translation]", as_json: bool, as_list: bool) -> str:
+    if not as_json:
+        return "\n".join(f"{number}\t{score:.4f}\t{text}" for text, score in best) if as_list else best[0].text
+    entries = [{"translation": text, "score": score if math.isfinite(score) else None} for text, score in best]
+    record = {"line": number, "source": " ".join(source.split()), **entries[0]}
+    return json.dumps(record | ({"n_best": entries} if as_list else {}), ensure_ascii=False)
 
 
 def run_score(flags: Namespace) -> None:
@@ -134,15 +161,32 @@ def run_score(flags: Namespace) -> None:
 
     pairs = _test_set(flags)
     results = held_out.likelihoods(_translator(flags.workdir, flags.overrides), pairs)
-    for result in results:
-        print(f"{result.log_prob:.4f}\t{result.tokens}")
-    log.info(f"perplexity per subword: {held_out.perplexity(results):.3f}")
+    perplexity = held_out.perplexity(results)
+    if flags.json:
+        print(json.dumps({"perplexity": perplexity, "pairs": [result._asdict() for result in results]}))
+        return
+    print(*(f"{result.log_prob:.4f}\t{result.tokens}" for result in results), sep="\n", flush=True)
+    log.info(f"perplexity per subword: {perplexity:.3f}")
+
+
+def run_attention(flags: Namespace) -> None:
+    from transformer.evaluation import attention
+
+    if not flags.output.lower().endswith(attention.PICTURES):
+        raise UserError(f"--output={flags.output} is no picture. End it with {', '.join(attention.PICTURES)}.")
+    with streams.draft_of(flags.output) as draft:
+        translator = _translator(flags.workdir, flags.overrides)
+        target = translator.translate([flags.text])[0] if flags.target is None else flags.target
+        found = attention.attention(translator, flags.text, target, flags.kind, flags.layer)
+        attention.save(attention.draw(found, flags.head), draft)
+    print(target)
 
 
 def run_export(flags: Namespace) -> None:
-    from transformer.export.ctranslate2 import export
+    from transformer.export import ctranslate2, huggingface
 
-    export(_translator(flags.workdir, flags.overrides), _local_path(flags.output))
+    export = {"ctranslate2": ctranslate2.export, "huggingface": huggingface.export}[flags.format]
+    export(_translator(flags.workdir, flags.overrides), streams.local_path(flags.output))
     print(flags.output)
 
 
@@ -152,53 +196,30 @@ def _config(flags: Namespace) -> Config:
     return Config.from_dict(flatten(load_config(flags.config)) | flags.overrides)
 
 
-def _translator(workdir: str, overrides: dict[str, Any]) -> "Translator":
+def _run_config(workdir: str) -> Config:
+    from transformer.runs.folder import RunFolder
+
+    return RunFolder(workdir).config()
+
+
+def _translator(workdirs: Sequence[str], overrides: dict[str, Any]) -> "Translator":
     from transformer import hardware
     from transformer.decoding.translator import Translator
 
     hardware.tune_process()
     hardware.announce_cpu_fallback()
-    return Translator.load(workdir, overrides)
+    return Translator.load(workdirs, overrides)
 
 
 def _test_set(flags: Namespace) -> "list[Pair]":
     """`--test`, looked up here first and then in the run's `data.dir`; or the run's own test set."""
-    from transformer.data.corpus import read_held_out
+    from transformer.data.corpus import prefer_working_folder
+    from transformer.data.splits import read_whole
     from transformer.runs.folder import RunFolder
 
-    folder = RunFolder(flags.workdir)
-    data = folder.config().data
-    pairs = read_held_out(flags.test, data, here_first=True) if flags.test else folder.held_out("test")
-    if not pairs:
-        raise UserError(f"{flags.workdir} has no test set. Name one with --test=CORPUS")
+    data = _run_config(flags.workdir[0]).data
+    if flags.test:
+        return read_whole(flags.test, prefer_working_folder(flags.test, data))
+    if not (pairs := RunFolder(flags.workdir[0]).held_out("test")):
+        raise UserError(f"{flags.workdir[0]} has no test set. Name one with --test=CORPUS")
     return pairs
-
-
-def _local_path(name: str) -> Path:
-    if "://" in name:
-        raise UserError(f"--output={name} is not a local path. Write it locally, then copy it.")
-    return Path(name).expanduser()
-
-
-@contextlib.contextmanager
-def _output(name: str | None) -> Iterator[TextIO]:
-    """A file takes the place of an old one only once it is whole, so it may even be the input."""
-    if name is None:
-        yield sys.stdout
-        return
-    from xopen import xopen
-
-    path = _local_path(name)
-    is_special = path.parts[:2] in (("/", "dev"), ("/", "proc")) or (path.exists() and not path.is_file())
-    path = path if is_special else path.resolve()
-    draft = path if is_special else path.with_name(f".{os.getpid()}.{path.name}")
-    if not path.parent.is_dir():
-        raise UserError(f"the folder {path.parent} does not exist. Create it, or change --output.")
-    try:
-        with xopen(draft, "wt", threads=0, encoding="utf-8", newline="\n") as file:
-            yield file  # type: ignore[misc]
-        if not is_special:
-            draft.replace(path)
-    finally:
-        if not is_special:
-            draft.unlink(missing_ok=True)

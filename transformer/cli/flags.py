@@ -5,11 +5,12 @@ import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from transformer.config import find_setting
+from transformer.config import SETTINGS, find_setting
 from transformer.errors import UserError
 
 _OVERRIDES = "Any setting in docs/settings.md can be overridden, as in --config.train.steps=2000"
 _RUN_OVERRIDES = "It also takes --config.decode.* and --config.model.dtype, as in --config.decode.beam_size=1"
+_ONE_RUN = "export", "attention"
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -28,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
         if needs == "config":
             sub.add_argument("--config", required=True, help="a config file, or a packaged one's name, such as demo")
         else:
-            sub.add_argument("--workdir", required=needs == "run", help="a run folder")
+            meaning = "a run folder" + ("" if name in _ONE_RUN else "; given several times, an ensemble")
+            sub.add_argument("--workdir", required=needs == "run", action="append", help=meaning)
         return sub
 
     train = command("train", "Prepare the data, train, average and score. Launched again, it resumes.", "config")
@@ -42,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "Score a run, or a file of translations.", "run or files")
     evaluate.add_argument("--test", metavar="CORPUS", help="default: the run's test set")
     evaluate.add_argument("--hypothesis", metavar="FILE", help="translations to score, one a line")
-    evaluate.add_argument("--reference", metavar="FILE", help="their references")
+    evaluate.add_argument(
+        "--reference", metavar="FILE", action="append", default=[], help="their references; may be given several times"
+    )
     evaluate.add_argument("--language", help="their language, such as de")
     evaluate.add_argument("--baseline", metavar="FILE_OR_RUN", help="test the difference from these translations")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
@@ -51,12 +55,22 @@ def _parser() -> argparse.ArgumentParser:
     translate.add_argument("--input", metavar="FILE", help="default: standard input")
     translate.add_argument("--output", metavar="FILE", help="default: standard output")
     translate.add_argument("--n_best", type=int, help="print this many, each as: line number, score, text")
+    translate.add_argument("--json", action="store_true", help="print one JSON object for each line")
 
     score = command("score", "Print each pair's log-probability and subword count.", "run")
     score.add_argument("--test", metavar="CORPUS", help="default: the run's test set")
+    score.add_argument("--json", action="store_true", help="print one JSON object, with the perplexity")
+
+    attention = command("attention", "Draw a heat map of attention weights, and print the translation.", "run")
+    attention.add_argument("--text", required=True, help="a sentence to translate")
+    attention.add_argument("--target", help="the translation to follow; default: the model's own")
+    attention.add_argument("--kind", choices=["encoder", "decoder", "cross"], default="cross", help="default: cross")
+    attention.add_argument("--layer", type=int, help="from 1; default: the last")
+    attention.add_argument("--head", type=int, help="from 1; default: all")
+    attention.add_argument("--output", required=True, metavar="FILE", help="a .png, .svg or .pdf")
 
     export = command("export", "Write a run's model for another runtime.", "run")
-    export.add_argument("--format", required=True, choices=["ctranslate2"])
+    export.add_argument("--format", required=True, choices=["ctranslate2", "huggingface"])
     export.add_argument("--output", required=True, metavar="DIR")
 
     command("prepare", "Prepare the data only, on any cheap machine.", "config")
@@ -74,6 +88,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         argument = rest.pop(0)
         if argument.lstrip("-").startswith("config.") and not argument.startswith("--") and "=" in argument:
             raise UserError(f"{argument} lacks its two dashes. Write --{argument.lstrip('-')}")
+        if argument.lstrip("-").partition("=")[0] in SETTINGS and "=" in argument:
+            raise UserError(f"{argument} is a setting. Write --config.{argument.lstrip('-')}")
         if not argument.startswith("--config."):
             plain.append(argument)
             continue
@@ -85,6 +101,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             raise UserError(f"{argument} needs a value. Write {argument}=VALUE")
         overrides[name] = _value(text if equals or text else "true", kind)
     flags = _parser().parse_args(plain)
+    if flags.command in _ONE_RUN and len(flags.workdir) > 1:
+        raise UserError(f"{flags.command} takes one run, not an ensemble. Give --workdir once.")
     flags.overrides = overrides
     return flags
 

@@ -37,7 +37,9 @@ class _Messages(logging.Handler):
 def _report_unless_abandoned_read(lost: "sys.UnraisableHookArgs") -> None:
     """After one read of a checkpoint fails, Orbax abandons the others, and they raise when they are collected."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(lost.exc_traceback))
-    if not any(name.startswith(("orbax", "asyncio")) for name in modules) and "Event loop is closed" not in str(lost.exc_value):
+    if not any(name.startswith(("orbax", "asyncio")) for name in modules) and "Event loop is closed" not in str(
+        lost.exc_value
+    ):
         sys.__unraisablehook__(lost)
 
 
@@ -49,7 +51,7 @@ def _set_up_output() -> None:
     ours.handlers, ours.propagate = [_Messages()], False
     ours.setLevel(logging.INFO)
     # Orbax and TFDS log, with tracebacks, the very failures that are reported here in one line.
-    for library in ("absl", "asyncio", "sacrebleu"):
+    for library in ("absl", "asyncio", "sacrebleu", "matplotlib.font_manager"):
         logging.getLogger(library).disabled = True
     sys.unraisablehook = _report_unless_abandoned_read
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from transformer.data.batches import Batch, gather, single_pass
 from transformer.data.store import TokenStore
 from transformer.data.text import Pair
+from transformer.decoding.batching import mean_probability
 from transformer.decoding.translator import Translator
 from transformer.model.layers import product_dtype
 from transformer.model.likelihood import token_log_probs
@@ -66,14 +67,19 @@ def _likelihoods_here(translator: Translator, pairs: Sequence[Pair], mine: range
     totals = np.zeros(len(store))
     for rows, shape in single_pass(store, TOKENS_PER_DEVICE * mesh.size):
         batch = gather(store, rows, shape, np.arange(-(-shape.rows // mesh.size) * mesh.size))
-        log_probs = np.asarray(_log_probs(translator.model, translator.params, jax.device_put(batch, by_rows(mesh))))
+        log_probs = np.asarray(
+            _log_probs(translator.models, translator.all_params, jax.device_put(batch, by_rows(mesh)))
+        )
         row, column = np.nonzero(batch.labels)
         np.add.at(totals, rows[row, batch.target[1][row, column] - 1], log_probs[row, column])
     return list(zip(totals.tolist(), store.lengths[:, 1].tolist(), strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _log_probs(model: Transformer, params: Any, batch: Batch) -> Array:
-    bound = model.bind({"params": params})
-    hidden = bound.hidden(Packed(*batch.source), Packed(*batch.target))
-    return token_log_probs(hidden, bound.output_matrix(), batch.labels, product_dtype(model.config), CHUNKS)
+def _log_probs(models: tuple[Transformer, ...], all_params: list[Any], batch: Batch) -> Array:
+    def of_one(model: Transformer, params: Any) -> Array:
+        bound = model.bind({"params": params})
+        hidden = bound.hidden(Packed(*batch.source), Packed(*batch.target))
+        return token_log_probs(hidden, bound.output_matrix(), batch.labels, product_dtype(model.config), CHUNKS)
+
+    return mean_probability(list(map(of_one, models, all_params)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
+from transformer.data.formats.languages import base_language
 from transformer.data.text import fold_whitespace
 from transformer.errors import UserError
 
@@ -22,15 +23,11 @@ LABELS = {
 _RESAMPLES = 1000
 
 
-def _base_language(language: str) -> str:
-    return re.split("[-_]", language.lower())[0]
-
-
 def _sacrebleu_metric(language: str) -> BLEU:
     try:
-        return BLEU(trg_lang=_base_language(language), force=True)
+        return BLEU(trg_lang=base_language(language), force=True)
     except RuntimeError:
-        extra = f"sacrebleu[{_base_language(language)}]"
+        extra = f"sacrebleu[{base_language(language)}]"
         raise UserError(
             f"BLEU for {language} needs its own tokenizer. Install it with: pip install '{extra}'"
         ) from None
@@ -48,7 +45,7 @@ def sacrebleu(hypotheses: Sequence[str], references: Sequence[str], language: st
 def moses_tokenize(lines: Sequence[str], language: str) -> list[str]:
     from sacremoses import MosesTokenizer  # Slow to import, and dev scores do without it.
 
-    tokenizer = MosesTokenizer(_base_language(language))
+    tokenizer = MosesTokenizer(base_language(language))
     return [tokenizer.tokenize(line, return_str=True) for line in lines]
 
 
@@ -62,45 +59,64 @@ def references_digest(references: Sequence[str]) -> str:
     return hashlib.sha256("\n".join(sorted(map(fold_whitespace, references))).encode()).hexdigest()[:16]
 
 
-def score(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
+def warn_if_tokenized(lines: Sequence[str], name: str) -> None:
+    if sum(line.rstrip().endswith(" .") for line in lines) > len(lines) / 4:
+        log.warning(f"{name} look tokenized, so their sacreBLEU cannot be compared with published scores.")
+
+
+def score(
+    hypotheses: Sequence[str], references: Sequence[str], language: str, more_references: Sequence[Sequence[str]] = ()
+) -> dict[str, Any]:
     """Every score of one output. The reference lengths show which tokenization was counted."""
-    if len(hypotheses) != len(references):
-        raise ValueError(f"{len(hypotheses)} hypotheses for {len(references)} references")
-    if sum(line.endswith(" .") for line in references) > len(references) / 4:
-        log.warning("the references look tokenized, so this sacreBLEU cannot be compared with published ones.")
+    every_reference = [references, *more_references]
+    if any(len(hypotheses) != len(lines) for lines in every_reference):
+        raise ValueError(f"{len(hypotheses)} hypotheses for {list(map(len, every_reference))} references")
+    warn_if_tokenized(hypotheses, "the translations")
+    for lines in every_reference:
+        warn_if_tokenized(lines, "the test references")
     metric, chrf = _sacrebleu_metric(language), CHRF()
-    plain = metric.corpus_score(hypotheses, [references], n_bootstrap=_RESAMPLES)
+    plain = metric.corpus_score(hypotheses, _with_gaps(every_reference), n_bootstrap=_RESAMPLES)
     scores = {
         "sentences": len(references),
-        "references_digest": references_digest(references),
+        "references_digest": references_digest([line for lines in every_reference for line in lines]),
         "blank_outputs": sum(not h.strip() and bool(r.strip()) for h, r in zip(hypotheses, references, strict=True)),
         "sacrebleu": plain.score,
         "sacrebleu_interval": float(plain._ci),  # Half of a 95% bootstrap interval.
         "sacrebleu_signature": str(metric.get_signature()),
         "sacrebleu_reference_length": plain.ref_len,
         "length_ratio": plain.ratio,
-        "chrf": chrf.corpus_score(hypotheses, [references]).score,
+        "chrf": chrf.corpus_score(hypotheses, _with_gaps(every_reference)).score,
         "chrf_signature": str(chrf.get_signature()),
     }
-    tokenized = moses_tokenize(hypotheses, language), moses_tokenize(references, language)
+    tokenized = [moses_tokenize(lines, language) for lines in (hypotheses, *every_reference)]
     multi_bleu = BLEU(tokenize="none", smooth_method="none", force=True)  # As Moses's multi-bleu.perl counts.
-    for name, (ours, theirs) in (
+    for name, (ours, *theirs) in (
         ("tokenized_bleu", tokenized),
         ("compound_split_bleu", map(split_compounds, tokenized)),
     ):
-        result = multi_bleu.corpus_score(ours, [theirs])
+        result = multi_bleu.corpus_score(ours, _with_gaps(theirs))
         scores |= {name: result.score, f"{name}_reference_length": result.ref_len}
     return scores
 
 
+def _with_gaps(every_reference: Sequence[Sequence[str]]) -> list[Any]:
+    """A further reference may skip a sentence. Its blank line must not count as the nearest length."""
+    return [every_reference[0], *([line if line.strip() else None for line in lines] for lines in every_reference[1:])]
+
+
 def paired_test(
-    hypotheses: Sequence[str], baseline: Sequence[str], references: Sequence[str], language: str
+    hypotheses: Sequence[str],
+    baseline: Sequence[str],
+    references: Sequence[str],
+    language: str,
+    more_references: Sequence[Sequence[str]] = (),
 ) -> dict[str, float]:
     """sacreBLEU's paired bootstrap (Koehn 2004)."""
     from sacrebleu.significance import PairedTest
 
     systems, metrics = [("baseline", baseline), ("ours", hypotheses)], {"BLEU": _sacrebleu_metric(language)}
-    results: Any = PairedTest(systems, metrics, [references], test_type="bs", n_samples=_RESAMPLES)()[1]
+    every_reference = _with_gaps([references, *more_references])
+    results: Any = PairedTest(systems, metrics, every_reference, test_type="bs", n_samples=_RESAMPLES)()[1]
     theirs, ours = results["BLEU"]
     # sacreBLEU counts only strictly larger differences, which would call two equal scores significant.
     return {"baseline_sacrebleu": theirs.score, "p_value": 1.0 if ours.score == theirs.score else ours.p_value}

@@ -19,15 +19,20 @@ def summarize(scores: dict[str, Any]) -> str:
     if "perplexity" in scores:
         rows.append(("perplexity", f"{scores['perplexity']:.2f}", "per subword, so it depends on the vocabulary"))
     if "p_value" in scores:
-        verdict = "unlikely to be" if scores["p_value"] < 0.05 else "small enough to be"
-        gain = scores["sacrebleu"] - scores["baseline_sacrebleu"]
-        remark = f"{gain:+.2f} is {verdict} the luck of this test set (paired bootstrap, p = {scores['p_value']:.3f})"
-        rows.append(("baseline sacreBLEU", f"{scores['baseline_sacrebleu']:.2f}", remark))
+        rows.append(("baseline sacreBLEU", f"{scores['baseline_sacrebleu']:.2f}", _verdict(scores)))
     if "flops" in scores:
         rows.append(("cost, counted", f"{scores['flops']:.2g}", "FLOPs of the model's matrix products"))
         rows.append(("cost, by time", f"{scores['priced_flops']:.2g}", "time x devices x rate, as Table 2 counts"))
     lines = [f"{name:<20} {value:<14} {remark}" for name, value, remark in rows]
     return "\n".join(lines + (["", *_table_row(scores)] if "published" in scores else []))
+
+
+def _verdict(scores: dict[str, Any]) -> str:
+    gain, test = scores["sacrebleu"] - scores["baseline_sacrebleu"], f"paired bootstrap, p = {scores['p_value']:.3f}"
+    if scores["p_value"] >= 0.05:
+        return f"no clear difference: {gain:+.2f} could be the luck of this test set ({test})"
+    word = "better" if gain > 0 else "worse"
+    return f"this system is {word}, by {abs(gain):.2f}: too much to be the luck of this test set ({test})"
 
 
 def _table_row(scores: dict[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from transformer.data.tokenizer import END, START, UNKNOWN
 from transformer.decoding.translator import Translator
 from transformer.errors import UserError
+from transformer.export.destination import check_settings, new_folder
 from transformer.model.embedding import sinusoids
 from transformer.model.layers import LAYER_NORM_EPSILON
 
@@ -18,11 +19,7 @@ POSITIONS = 2048
 
 def export(translator: Translator, folder: Path) -> None:
     config, pieces = translator.model.config, translator.tokenizer.pieces
-    for name in ("d_k", "d_v"):
-        if getattr(config, name) * config.heads != config.d_model:
-            raise UserError(f"CTranslate2 cannot hold model.{name}={getattr(config, name)}: it needs d_model / heads.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder. Choose another --output.")
+    check_settings(config, "CTranslate2", also_holds=["pre_norm", "positions", "tie_embeddings"])
     if importlib.util.find_spec("ctranslate2") is None:
         raise UserError("this export needs CTranslate2. Install it with: pip install ctranslate2")
     from ctranslate2.specs import TransformerSpec
@@ -47,9 +44,9 @@ def export(translator: Translator, folder: Path) -> None:
     spec.config.eos_token, spec.config.unk_token = pieces[END], pieces[UNKNOWN]
     spec.validate()
     spec.optimize()
-    folder.mkdir(parents=True, exist_ok=True)
-    spec.save(str(folder))
-    (folder / "tokenizer.model").write_bytes(translator.tokenizer.model)
+    with new_folder(folder) as draft:
+        spec.save(str(draft))
+        (draft / "tokenizer.model").write_bytes(translator.tokenizer.model)
 
 
 def _fill_layer(spec: Any, params: dict) -> None:

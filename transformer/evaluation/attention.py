@@ -1,0 +1,98 @@
+"""Heat maps of attention weights, as in the paper's Figures 3 to 5."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from matplotlib.figure import Figure
+
+from transformer.data.tokenizer import END, START
+from transformer.decoding.translator import Translator
+from transformer.errors import UserError
+from transformer.model.transformer import Packed
+
+log = logging.getLogger(__name__)
+
+MOST_SUBWORDS = 100  # A side. More cannot be read in a picture.
+PICTURES = (".png", ".svg", ".pdf")
+_MODULES = {"encoder": "encoder_{}/self", "decoder": "decoder_{}/self", "cross": "decoder_{}/cross"}
+_INCHES_A_SUBWORD = 0.22
+
+
+class Attention(NamedTuple):
+    weights: Float[np.ndarray, "h q k"]
+    queries: list[str]  # In the decoder, the subword that each position is about to write.
+    keys: list[str]
+    kind: str
+    layer: int
+
+
+def attention(translator: Translator, source: str, target: str, kind: str, layer: int | None = None) -> Attention:
+    """Of one layer, counted from 1 and by default the last. `kind` is "encoder", "decoder" or "cross"."""
+    config, pieces = translator.model.config, translator.tokenizer.pieces
+    layers = config.encoder_layers if kind == "encoder" else config.decoder_layers
+    layer = _counted("layer", layers if layer is None else layer, layers)
+    sources, targets = translator.tokenizer.encode([source, target])
+    longest = min(MOST_SUBWORDS, translator.longest_sentence)
+    if not sources or max(len(sources), len(targets)) > longest:
+        raise UserError(f"a picture takes from 1 to {longest} subwords a side. Give --text a sentence of that size.")
+    read, fed, written = [*sources, END], [START, *targets], [*targets, END]
+
+    @jax.jit
+    def weights(params: Any) -> Array:
+        found = {}
+
+        def record(heads: Callable[..., Array], args: tuple, kwargs: dict, context: Any) -> Array:
+            if context.method_name == "heads":
+                # Attending to an identity matrix gives the weights themselves, under any formula for them.
+                x, memory, *rest = args
+                identity = jnp.tile(jnp.eye(memory.values.shape[2]), (1, config.heads, 1, 1))
+                found["/".join(context.module.path)] = heads(x, memory._replace(values=identity), *rest)[0]
+            return heads(*args, **kwargs)
+
+        with nn.intercept_methods(record):
+            translator.model.apply({"params": params}, Packed.alone(jnp.array([read])), Packed.alone(jnp.array([fed])))
+        return found[f"{_MODULES[kind].format(layer - 1)}_attention"]
+
+    sides = {"encoder": (read, read), "decoder": (written, fed), "cross": (written, read)}[kind]
+    queries, keys = ([pieces[token] for token in side] for side in sides)
+    return Attention(np.asarray(weights(translator.params)), queries, keys, kind, layer)
+
+
+def draw(found: Attention, head: int | None = None) -> Figure:
+    """One head, counted from 1, or all of them."""
+    heads = range(1, len(found.weights) + 1) if head is None else [_counted("head", head, len(found.weights))]
+    columns = len(heads) if len(heads) < 4 else min(4, -(-len(heads) // 2))
+    rows = -(-len(heads) // columns)
+    width, height = (_INCHES_A_SUBWORD * len(labels) + 1.6 for labels in (found.keys, found.queries))
+    figure = Figure((max(columns * width + 0.8, 5), rows * height + 0.5), layout="constrained")
+    figure.suptitle(f"{found.kind.capitalize()} attention, layer {found.layer}")
+    for place, number in enumerate(heads, 1):
+        axes = figure.add_subplot(rows, columns, place, title=f"Head {number}")
+        image = axes.imshow(found.weights[number - 1], cmap="Blues", vmin=0, vmax=1)
+        axes.set_xticks(range(len(found.keys)), found.keys, rotation=90, parse_math=False)
+        axes.set_yticks(range(len(found.queries)), found.queries, parse_math=False)
+        axes.set(xlabel="attends to", ylabel="reading" if found.kind == "encoder" else "writing")
+    figure.colorbar(image, ax=figure.axes, label="weight", shrink=0.8 / rows)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        figure.savefig(path, dpi=min(120, 6000 / max(figure.get_size_inches())))
+    if any("missing from font" in str(complaint.message) for complaint in complaints):
+        log.warning("the font lacks some of these characters. Name one that has them as font.family in matplotlibrc.")
+
+
+def _counted(name: str, number: int, count: int) -> int:
+    if not 1 <= number <= count:
+        raise UserError(f"there is no {name} {number}. Give --{name} a number from 1 to {count}.")
+    return number

@@ -1,0 +1,34 @@
+"""What every export does around its own format."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from transformer.config import SETTINGS, ModelConfig
+from transformer.errors import UserError
+
+_EVERY_FORMAT_HOLDS = "encoder_layers", "decoder_layers", "d_model", "d_ff", "heads", "max_positions"
+
+
+def check_settings(config: ModelConfig, format_name: str, also_holds: Collection[str]) -> None:
+    """Refuses any other change to the paper's architecture, so a setting added later cannot be exported wrongly."""
+    for name, value in dataclasses.asdict(config).items():
+        entry = SETTINGS[f"model.{name}"]
+        usual = config.d_model / config.heads if name in ("d_k", "d_v") else entry.default
+        if entry.metadata.get("architecture") and name not in (*_EVERY_FORMAT_HOLDS, *also_holds) and value != usual:
+            needed = "d_model / heads" if name in ("d_k", "d_v") else usual
+            raise UserError(f"{format_name} cannot hold model.{name}={value}. Export a run that has {needed} there.")
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft, whose files move into `folder` once they are all written."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose another --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        yield Path(draft)
+        for path in list(Path(draft).iterdir()):
+            path.rename(folder / path.name)
