@@ -15,15 +15,13 @@ import time
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
 
 import transformer
 from benchmarks import training
-from benchmarks.contest import spread
+from benchmarks.contest import in_own_process, spread
 from transformer.config import Config, flatten
 
 SHRUNK = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.d_model": 32, "model.d_ff": 64}
@@ -102,7 +100,7 @@ def multi30k(flags: Namespace) -> Rows:
 
 def news(flags: Namespace) -> Rows:
     """Base on Europarl for about five minutes, then its score and its decoding speed."""
-    from transformer.data.corpus import read_held_out
+    from transformer.data.splits import read_whole
     from transformer.runs.folder import RunFolder
     from transformer.runs.metrics import read_metrics
 
@@ -113,9 +111,7 @@ def news(flags: Namespace) -> Rows:
         config = _europarl(flags, {})
         steps = int(seconds * read_metrics(RunFolder(workdir))[-1]["tokens_per_second"] / config.train.batch_tokens)
         transformer.train(_europarl(flags, quiet | {"train.steps": trial + steps}), workdir)
-        sources, references = zip(
-            *read_held_out(flags.newstest, config.data)[: 50 if flags.shrunk else None], strict=True
-        )
+        sources, references = zip(*read_whole(flags.newstest, config.data)[: 50 if flags.shrunk else None], strict=True)
         translator, times = transformer.Translator.load(workdir), [time.perf_counter()]
         for _ in range(2):
             outputs = translator.translate(sources)
@@ -144,8 +140,7 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the card's memory too.
     for name in flags.parts:
         try:
-            with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
-                rows += elsewhere.submit(_run, name, flags).result()
+            rows += in_own_process(_run, name, flags)
         except Exception as error:
             traceback.print_exc()
             rows, failed = [*rows, (name, f"FAILED: {error!r:.200}")], True

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 
 class Cost(NamedTuple):
@@ -15,13 +15,14 @@ class Cost(NamedTuple):
         return f"{self.seconds:,.1f} s, {self.peak_bytes / 1e9:.2f} GB"
 
 
-def transformer(*arguments: Any) -> list[str]:
-    return [sys.executable, "-m", "transformer", *map(str, arguments)]
+def transformer(*arguments: Any, settings: dict[str, Any] | None = None) -> list[str]:
+    overrides = [f"--config.{name}={value}" for name, value in (settings or {}).items()]
+    return [sys.executable, "-m", "transformer", *map(str, arguments), *overrides]
 
 
-def measure(command: list[str], output: IO | int = subprocess.DEVNULL, **environment: str) -> Cost:
+def measure(command: list[str]) -> Cost:
     start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=output, env=os.environ | environment)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")

@@ -8,9 +8,10 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformer.allocator import keep_freed_memory
 
@@ -35,6 +36,12 @@ def peak_bytes() -> int:
     if sys.platform == "linux":  # There, `ru_maxrss` starts from the parent's.
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_own_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """So that this process holds no GPU, and the work's memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
+        return elsewhere.submit(work, *arguments).result()
 
 
 def _serve(contender: Contender, warm_up: int, connection: Connection) -> None:

@@ -8,14 +8,12 @@ import itertools
 import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.commands import measure, transformer
-from benchmarks.contest import peak_bytes, processor
+from benchmarks.contest import in_own_process, peak_bytes, processor
 from transformer.config import DataConfig
 from transformer.data.batches import Batches, gather
 from transformer.data.corpus import Corpus
@@ -76,14 +74,13 @@ def main() -> None:
         }
         for count in (flags.pairs // 10, flags.pairs):
             write_varied(Corpus(flags.corpus, DataConfig(target_language=flags.language)), Path(folder, "train"), count)
-            overrides = [f"--config.data.{name}={value}" for name, value in settings.items()]
-            costs.append(measure(transformer("prepare", "--config=wmt14_en_de_base", *overrides)))
+            overrides = {f"data.{name}": value for name, value in settings.items()}
+            costs.append(measure(transformer("prepare", "--config=wmt14_en_de_base", settings=overrides)))
             print(f"prepare {count:,} pairs: {costs[-1]}", flush=True)
         print(f"ten times the pairs: {costs[1].seconds / costs[0].seconds:.1f} times the time")
         data = DataConfig(**settings)
-        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as elsewhere:
-            print(f"batches: {elsewhere.submit(feed_rate, data).result() / 1e6:.1f} million target tokens/s")
-            print(f"{EN_FR_PAIRS:,} lengths: {elsewhere.submit(plan_epoch, data).result()}")
+        print(f"batches: {in_own_process(feed_rate, data) / 1e6:.1f} million target tokens/s")
+        print(f"{EN_FR_PAIRS:,} lengths: {in_own_process(plan_epoch, data)}")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,10 @@ import itertools
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.contest import Contender, compete, print_table, processor
+from benchmarks.contest import Contender, compete, in_own_process, print_table, processor
 from transformer.data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,6 +52,11 @@ def _theirs(folder: str, compute_type: str, threads: tuple[int, int]) -> tuple[A
     return engine, Tokenizer((Path(folder) / "tokenizer.model").read_bytes())
 
 
+@functools.cache
+def _ids(tokenizer: Tokenizer) -> dict[str, int]:
+    return {piece: token for token, piece in enumerate(tokenizer.pieces)}
+
+
 def _translate(engine: Any, tokenizer: Tokenizer, lines: list[str], base: bool, beam_size: int) -> list[str]:
     sources = [[tokenizer.pieces[token] for token in source] for source in tokenizer.encode(lines)]
     options = {"beam_size": beam_size, "max_batch_size": 32, "asynchronous": True}
@@ -62,7 +66,7 @@ def _translate(engine: Any, tokenizer: Tokenizer, lines: list[str], base: bool, 
     else:
         groups, limits = [sources], [{"max_decoding_length": max(map(len, sources)) + 50}]
     pending = [engine.translate_batch(group, **options, **limit) for group, limit in zip(groups, limits, strict=True)]
-    ids = {piece: token for token, piece in enumerate(tokenizer.pieces)}
+    ids = _ids(tokenizer)
     return [tokenizer.decode([ids[piece] for piece in one.result().hypotheses[0]]) for one in itertools.chain(*pending)]
 
 
@@ -98,8 +102,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     flags, cores = parser.parse_args(), multiprocessing.cpu_count()
     with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
-            lines, agreement = elsewhere.submit(_export, flags.workdir, flags.base, folder, flags.lines).result()
+        lines, agreement = in_own_process(_export, flags.workdir, flags.base, folder, flags.lines)
         contenders: dict[str, Contender] = {"ours": functools.partial(ours, flags.workdir, flags.base, lines)}
         for kind, threads in (("float32", (1, cores)), ("float32", (cores, 1)), ("int8", (cores, 1))):
             name = f"CTranslate2 {kind}, {threads[0]} x {threads[1]} threads"

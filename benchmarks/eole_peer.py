@@ -16,13 +16,16 @@ from pathlib import Path
 from benchmarks.commands import measure, transformer
 from benchmarks.contest import processor, ratios, spread
 from benchmarks.training import MODELS
+from transformer.allocator import GLIBC_SETTINGS
 from transformer.config import DataConfig
 from transformer.data.corpus import Corpus
 from transformer.data.prepare import DataCache
 from transformer.data.tokenizer import UNKNOWN
+from transformer.runs.folder import RunFolder
+from transformer.runs.metrics import read_metrics
 
 STEPS, LOG_EVERY, BATCH_TOKENS, VOCAB_SIZE = 30, 10, 4000, 8000
-OUR_ALLOCATOR = "glibc.malloc.trim_threshold=2147483647:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
+OUR_ALLOCATOR = ":".join(f"glibc.malloc.{name}={value}" for name, (_, value) in GLIBC_SETTINGS.items())
 
 
 def ours(corpus: str, workdir: Path) -> float:
@@ -30,10 +33,8 @@ def ours(corpus: str, workdir: Path) -> float:
     settings |= {"model.dropout": 0.1, "data.train": corpus, "data.dev": "", "data.test": ""}
     settings |= {"data.vocab_size": VOCAB_SIZE, "train.batch_tokens": BATCH_TOKENS}
     settings |= {"train.steps": STEPS, "train.log_every": LOG_EVERY}
-    overrides = [f"--config.{name}={value}" for name, value in settings.items()]
-    measure(transformer("train", "--config=multi30k", f"--workdir={workdir}", *overrides))
-    lines = (workdir / "metrics.jsonl").read_text().splitlines()[1:]
-    return statistics.harmonic_mean([json.loads(line)["tokens_per_second"] for line in lines])
+    measure(transformer("train", "--config=multi30k", f"--workdir={workdir}", settings=settings))
+    return statistics.harmonic_mean([line["tokens_per_second"] for line in read_metrics(RunFolder(workdir))[1:]])
 
 
 def write_eole_config(corpus: str, folder: Path) -> Path:

@@ -8,12 +8,10 @@ import argparse
 import functools
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import numpy as np
 
-from benchmarks.contest import Contender, compete, print_table, processor, ratios, spread
+from benchmarks.contest import Contender, compete, in_own_process, print_table, processor, ratios, spread
 from transformer.config import Config
 from transformer.data.prepare import DataCache
 
@@ -52,16 +50,9 @@ def pytorch(config: Config, dtype: str, attention: str, compiled: bool = False) 
 
 
 def matmul(dtype: str) -> Iterator[float]:
-    """FLOPs of one large matrix product after another."""
-    import jax
-    import jax.numpy as jnp
+    from transformer.hardware import large_products
 
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    product = jax.jit(functools.partial(jnp.dot, preferred_element_type=jnp.float32))
-    while True:
-        product(matrix, matrix).block_until_ready()
-        yield 2 * size**3
+    return large_products(dtype, size_on_cpu=2048)
 
 
 def _facts(config: Config) -> tuple[str, str, float]:
@@ -92,8 +83,7 @@ def main(arguments: list[str] | None = None) -> str:
     flags = parser.parse_args(arguments)
     data = {"train": flags.corpus, "target_language": flags.language, "vocab_size": flags.vocab_size}
     config = Config.from_dict({"data": data, "model": MODELS[flags.model], "train.batch_tokens": flags.batch_tokens})
-    with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:  # This process must not hold a GPU.
-        device, dtype, flops_per_token = elsewhere.submit(_facts, config).result()
+    device, dtype, flops_per_token = in_own_process(_facts, config)
 
     contenders: dict[str, Contender] = {f"ours, {dtype}": functools.partial(ours, config)}
     # Where the hardware has no bfloat16, PyTorch emulates it many times more slowly.
@@ -104,7 +94,8 @@ def main(arguments: list[str] | None = None) -> str:
     peers = list(contenders)[1:]
     if flags.cudnn:
         contenders["ours, cuDNN"] = functools.partial(ours, config.override({"model.attention_kernel": "cudnn"}))
-    results = compete(contenders | {"matmul": functools.partial(matmul, dtype)}, flags.rounds, flags.seconds, warm_up=2)
+    warm_up = 3 if flags.compile else 1  # torch.compile starts again when it meets a second shape.
+    results = compete(contenders | {"matmul": functools.partial(matmul, dtype)}, flags.rounds, flags.seconds, warm_up)
     peak, mine = results.pop("matmul").rates, next(iter(results.values()))
 
     print(f"Training {flags.model} on {flags.corpus}, {flags.batch_tokens:,} tokens a step; {device}")

@@ -13,21 +13,22 @@ from pathlib import Path
 
 from benchmarks.commands import measure, transformer
 from benchmarks.contest import processor, spread
-from transformer.data.text import read_lines
+from transformer.runs.folder import RunFolder
+from transformer.runs.metrics import read_metrics
 
 
 def seconds_to_first_step(data: str, folder: Path) -> float:
     """Launches or relaunches the Multi30k preset, and stops it once it has logged a step."""
-    metrics = folder / "run/metrics.jsonl"
+    run = RunFolder(folder / "run")
 
     def steps() -> int:
-        return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+        return len(read_metrics(run))
 
     settings = {"data.dir": data, "data.cache_dir": folder, "train.log_every": 1}
-    command = transformer("train", "--config=multi30k", f"--workdir={folder}/run")
+    command = transformer("train", "--config=multi30k", f"--workdir={run.path}", settings=settings)
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
     before, start = steps(), time.perf_counter()
-    with subprocess.Popen([*command, *(f"--config.{k}={v}" for k, v in settings.items())], env=environment) as process:
+    with subprocess.Popen(command, env=environment) as process:
         while steps() <= before:
             if process.poll() is not None:
                 raise SystemExit("the launch failed")
@@ -46,8 +47,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         cold, *warm = (seconds_to_first_step(flags.data, folder) for _ in range(4))
-        sentences, costs = list(read_lines(Path(flags.workdir, "text/test.source"))), {}
-        for count in (flags.lines, flags.lines, 10 * flags.lines):  # The first fills the compilation cache.
+        sentences, costs = [source for source, _ in RunFolder(flags.workdir).held_out("test")], {}
+        for count in (flags.lines, 10 * flags.lines) * 2:  # The first two fill the compilation cache.
             (folder / "input").write_text("\n".join(itertools.islice(itertools.cycle(sentences), count)), "utf-8")
             costs[count] = measure(transformer("translate", f"--workdir={flags.workdir}", f"--input={folder}/input"))
     print(f"{processor()}\nto the first step: {cold:.1f} s cold, {spread(warm, 1)} s warm")

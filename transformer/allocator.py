@@ -3,10 +3,12 @@
 import ctypes
 import platform
 
+# The number by which `mallopt` knows each, and its value.
+GLIBC_SETTINGS = {"trim_threshold": (-1, 2**31 - 1), "mmap_max": (-4, 0), "arena_max": (-8, 1)}
+
 
 def keep_freed_memory() -> None:
     """Stops glibc from handing each step's temporaries back to the kernel, which can halve a CPU's speed."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in GLIBC_SETTINGS.values():
             ctypes.CDLL("libc.so.6").mallopt(option, value)

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import logging
 import os
-import time
+import timeit
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import hardware_utils
 
 from transformer.allocator import keep_freed_memory
@@ -42,18 +44,21 @@ def known_chip() -> Chip | None:
     return next((chip for chip in CHIPS.values() if jax.devices()[0].device_kind.startswith(chip.kinds)), None)
 
 
+def large_products(dtype: str, size_on_cpu: int = 1024) -> Iterator[float]:
+    """Runs one large matrix product after another, and yields the FLOPs of each."""
+    size = size_on_cpu if jax.default_backend() == "cpu" else 8192
+    matrix = jax.device_put(np.random.default_rng(0).random((size, size), np.float32).astype(jnp.dtype(dtype)))
+    product = jax.jit(lambda x, y: jnp.dot(x, y, preferred_element_type=jnp.float32))
+    while True:
+        product(matrix, matrix).block_until_ready()
+        yield 2 * size**3
+
+
 @functools.cache
 def matmul_rate(dtype: str) -> float:
-    """One device's measured FLOP/s on a large matrix product."""
-    size = 1024 if jax.default_backend() == "cpu" else 8192
-    matrix = jnp.ones((size, size), dtype)
-    product = jax.jit(lambda x, y: jnp.dot(x, y, preferred_element_type=jnp.float32))
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    """One device's measured FLOP/s."""
+    products = large_products(dtype)
+    return next(products) / min(timeit.repeat(products.__next__, number=1, repeat=4))
 
 
 def total_rate(dtype: str) -> float:
