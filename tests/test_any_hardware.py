@@ -92,11 +92,13 @@ def test_two_processes_then_a_resume_on_one(cli, corpus, one_device, tmp_path):
 
 
 @pytest.mark.full
-def test_two_hosts_fine_tune_and_stop_early_together(corpus, unbroken, tmp_path):
+def test_two_hosts_fine_tune_and_stop_early_together(cli, corpus, unbroken, tmp_path):
     """At this rate, no later score beats the first."""
     changes = {"train.init_from": unbroken, "optimizer.rate_scale": 1e-12, "train.patience": 2, "train.eval_every": 2}
     changes |= {"decode.weights": "best", "mesh.fsdp": 2, "train.profile_steps": "1,1"}
-    results = [toy.finish(host) for host in toy.launch_hosts(toy.train_flags(corpus, tmp_path, changes), devices=1)]
+    flags = toy.train_flags(corpus, tmp_path, changes)
+    assert cli("prepare", flags[1], *flags[3:]).code == 0
+    results = [toy.finish(host) for host in toy.launch_hosts(flags, devices=1)]
     assert ([result.code for result in results], toy.metrics(tmp_path)[-1]["step"]) == ([0, 0], 6)
     assert (tmp_path / "eval/test.txt").read_text() == (unbroken / "eval/test.txt").read_text()
 
