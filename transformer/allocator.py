@@ -12,3 +12,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in GLIBC_SETTINGS.values():
             ctypes.CDLL("libc.so.6").mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """Between large pieces of work, so that the holes in a heap that is never trimmed do not add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -11,6 +11,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from transformer.allocator import release_freed_memory
 from transformer.cli import streams
 from transformer.config import Config, flatten
 from transformer.errors import NotPrepared, UserError
@@ -146,6 +147,7 @@ def run_translate(flags: Namespace) -> None:
             for number, source, best in zip(numbers, chunk, translator.n_best(chunk, n, numbers), strict=True):
                 print(_translated(number, source, best, as_json, flags.n_best is not None), file=output)
             output.flush()
+            release_freed_memory()
 
 
 def _translated(number: int, source: str, best: "list[Translation]", as_json: bool, as_list: bool) -> str:
