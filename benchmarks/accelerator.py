@@ -21,7 +21,7 @@ import numpy as np
 
 import transformer
 from benchmarks import training
-from benchmarks.contest import in_own_process, spread
+from benchmarks.contest import _without_traceback, in_own_process, spread
 from transformer.config import Config, flatten
 
 SHRUNK = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.d_model": 32, "model.d_ff": 64}
@@ -152,4 +152,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

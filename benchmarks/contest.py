@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from transformer._cores import usable_cores
 from transformer.allocator import keep_freed_memory
+from transformer.errors import UserError
 
 # A contender does one piece of work for each item that it yields, and the item is how much that was.
 Contender = Callable[[], Iterator[float]]
@@ -24,6 +25,14 @@ class Result(NamedTuple):
     rates: list[float]  # One for each round.
     warm_up_seconds: float
     peak_bytes: int
+
+
+def _without_traceback(main: Callable[[], None]) -> None:
+    """Runs a benchmark, and ends it with one line if its input is at fault."""
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")
 
 
 def processor() -> str:
@@ -56,9 +65,13 @@ def use_checkout(checkout: str) -> None:
 
 def _serve(contender: Contender, warm_up: int, connection: Connection) -> None:
     keep_freed_memory()  # Every contender gets our allocator settings.
-    start, work = time.perf_counter(), contender()
-    for _ in range(warm_up):
-        next(work)
+    try:
+        start, work = time.perf_counter(), contender()
+        for _ in range(warm_up):
+            next(work)
+    except UserError as error:
+        connection.send(error)
+        return
     connection.send(time.perf_counter() - start)
     while seconds := connection.recv():
         start, amount = time.perf_counter(), 0.0
@@ -76,6 +89,8 @@ def compete(contenders: dict[str, Contender], rounds: int, seconds: float, warm_
         context.Process(target=_serve, args=(contender, warm_up, theirs), daemon=True).start()
         theirs.close()
         warm_ups[name] = connections[name].recv()
+        if isinstance(warm_ups[name], UserError):
+            raise warm_ups[name]
 
     def ask(name: str, seconds: float) -> float:
         connections[name].send(seconds)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.commands import measure, transformer
-from benchmarks.contest import in_own_process, peak_bytes, processor
+from benchmarks.contest import _without_traceback, in_own_process, peak_bytes, processor
 from transformer.config import DataConfig
 from transformer.data.batches import Batches, gather
 from transformer.data.corpus import Corpus
@@ -84,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks._peers import ByTransformers, Task, Translate, by_ctranslate2, parse_with_task
-from benchmarks.contest import compete, in_own_process, print_table, processor
+from benchmarks.contest import _without_traceback, compete, in_own_process, print_table, processor
 from transformer._cores import usable_cores
 
 if TYPE_CHECKING:
@@ -101,4 +101,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.commands import measure, transformer
-from benchmarks.contest import processor, ratios, spread
+from benchmarks.contest import _without_traceback, processor, ratios, spread
 from benchmarks.training import MODELS
 from transformer.allocator import GLIBC_SETTINGS
 from transformer.config import DataConfig
@@ -84,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

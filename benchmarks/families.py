@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.contest import compete, print_table, processor, ratios, spread
+from benchmarks.contest import _without_traceback, compete, print_table, processor, ratios, spread
 from benchmarks.training import _steps, ours
 from transformer.config import Config
 from transformer.data.batches import Batches
@@ -62,4 +62,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

@@ -13,7 +13,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.compiled_cost import kernels
-from benchmarks.contest import in_own_process, use_checkout
+from benchmarks.contest import _without_traceback, in_own_process, use_checkout
 from benchmarks.training import MODELS
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -99,4 +99,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

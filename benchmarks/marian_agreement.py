@@ -9,6 +9,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, MarianMTModel
 
+from benchmarks.contest import _without_traceback
 from transformer import Translator
 from transformer.export.huggingface import export
 from transformer.runs.folder import RunFolder
@@ -34,4 +35,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

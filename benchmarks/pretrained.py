@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks._peers import ByTransformers, Task, Translate, by_ctranslate2, parse_with_task
+from benchmarks.contest import _without_traceback
 from transformer import Translator, hardware
 from transformer.data.text import Pair
 from transformer.evaluation import held_out, scores
@@ -116,4 +117,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

@@ -11,7 +11,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.contest import Contender, compete, in_own_process, print_table, processor, ratios, spread
+from benchmarks.contest import (
+    Contender,
+    _without_traceback,
+    compete,
+    in_own_process,
+    print_table,
+    processor,
+    ratios,
+    spread,
+)
 from transformer.config import Config
 from transformer.data.batches import Batches
 from transformer.data.prepare import DataCache
@@ -112,4 +121,4 @@ def main(arguments: list[str] | None = None) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

@@ -24,7 +24,7 @@ from typing import Any
 
 from benchmarks._peers import Task, by_ctranslate2, parse_with_task
 from benchmarks.commands import Cost, measure, transformer
-from benchmarks.contest import in_own_process, peak_bytes, processor, ratios, spread, use_checkout
+from benchmarks.contest import _without_traceback, in_own_process, peak_bytes, processor, ratios, spread, use_checkout
 from transformer.allocator import keep_freed_memory
 from transformer.config import flatten, nest
 from transformer.runs.folder import RunFolder
@@ -147,4 +147,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _without_traceback(main)

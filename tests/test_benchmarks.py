@@ -1,7 +1,13 @@
+import functools
 import subprocess
 import sys
 
+import pytest
 import toy
+
+from benchmarks.contest import compete
+from transformer.errors import UserError
+from transformer.presets import load_config
 
 
 def test_another_checkout_is_timed_by_its_own_benchmark(tmp_path):
@@ -13,3 +19,16 @@ def test_another_checkout_is_timed_by_its_own_benchmark(tmp_path):
     program = f"import benchmarks.contest as ours; ours.use_checkout({str(tmp_path)!r}); import benchmarks.training"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=toy.ROOT, text=True)
     assert printed.strip() == str(tmp_path / "transformer/__init__.py")
+
+
+def test_a_missing_corpus_gets_one_error(unbroken, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.decoding", f"--workdir={unbroken}", f"--test={tmp_path}/absent"]
+    result = subprocess.run(command, cwd=toy.ROOT, text=True, capture_output=True)
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert line.startswith(f"error: {tmp_path}/absent")
+
+
+def test_a_contenders_error_reaches_the_process_that_started_it():
+    with pytest.raises(UserError, match="absent"):
+        compete({"ours": functools.partial(load_config, "absent")}, rounds=1, seconds=1, warm_up=1)
