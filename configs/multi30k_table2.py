@@ -16,7 +16,7 @@ from transformer.presets import load_config
 
 GNMT = {
     "model.family": "gnmt", "model.encoder_layers": 2, "model.decoder_layers": 2, "model.d_model": 192,
-    "model.dropout": 0.2, "train.steps": 1400,
+    "model.dropout": 0.1, "train.batch_tokens": 3000, "train.steps": 1870,
 }  # fmt: skip
 ROWS: dict[str, dict[str, Any]] = {
     "transformer": {},
@@ -37,7 +37,8 @@ ROWS: dict[str, dict[str, Any]] = {
     },
     "moe": {
         "model.family": "moe", "model.encoder_layers": 2, "model.decoder_layers": 2, "model.d_model": 160,
-        "model.d_ff": 256, "model.experts": 16, "model.dropout": 0.2, "train.steps": 1500,
+        "model.d_ff": 256, "model.experts": 16, "model.dropout": 0.1, "train.batch_tokens": 3000,
+        "train.steps": 2000,
     },
 }  # fmt: skip
 
