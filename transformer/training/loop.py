@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from transformer._faults import first_line
+from transformer.allocator import release_freed_memory
 from transformer.data._entries import Sets, joined
 from transformer.data.batches import Batches, Shape
 from transformer.data.text import Pair
@@ -187,6 +188,13 @@ class _Loop:
         return is_due or bool(self.request) or self.progress.owes_dev_score
 
     @contextlib.contextmanager
+    def pause(self, account: str) -> Iterator[None]:
+        """Around work between steps. It cuts up the memory that a step freed, so the next step takes new memory."""
+        with self.stopwatch.aside(account):
+            yield
+            release_freed_memory()
+
+    @contextlib.contextmanager
     def nothing_unsaved(self) -> Iterator[None]:
         """Around long work that a signal may cut short."""
         _checks.stop_together()
@@ -215,11 +223,11 @@ class _Loop:
                 self.compile(shape)
         few = {name: pairs[: _REHEARSED_PER_HOST * jax.process_count()] for name, pairs in self.dev.items()}
         if few:
-            with self.nothing_unsaved(), self.stopwatch.aside("eval_seconds"):
+            with self.nothing_unsaved(), self.pause("eval_seconds"):
                 dev_scores(self.translator(), few, with_bleu=True)
 
     def compile(self, shape: Shape) -> None:
-        with self.stopwatch.aside("compile_seconds"):
+        with self.pause("compile_seconds"):
             self.compiled[shape] = self.trainer.lower(shape).compile()
 
     def take_step(self, fed: Fed) -> None:
@@ -288,7 +296,7 @@ class _Loop:
         """For a step that has just been saved. Its checkpoint then learns the outcome."""
         self.write_log(scores_dev=bool(self.dev))
         self.progress.owes_dev_score = False
-        with self.stopwatch.aside("save_seconds"):
+        with self.pause("save_seconds"):
             if self.metrics:
                 self.metrics.flush()
             self.saver._amend(dataclasses.asdict(self.progress))
@@ -301,7 +309,7 @@ class _Loop:
         settings, step = self.settings, self.progress.step
         may_be_last = step == settings.steps or settings.has_lost_patience(self.progress.scores_since_best + 1)
         with_bleu = may_be_last or step % (settings.bleu_every or step) == 0
-        with self.stopwatch.aside("eval_seconds"):
+        with self.pause("eval_seconds"):
             return dev_scores(self.translator(), self.dev, with_bleu)
 
     def compare_with_best(self, scores: dict[str, float]) -> str:
@@ -317,7 +325,7 @@ class _Loop:
             self.requests.restart_clock()
         else:
             del items["optimizer"]
-        with self.stopwatch.aside("save_seconds"):
+        with self.pause("save_seconds"):
             if self.metrics:
                 self.metrics.flush()
             self.saver.save(step, items, dataclasses.asdict(self.progress))
