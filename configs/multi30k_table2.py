@@ -4,7 +4,7 @@
     python train.py --config=configs/multi30k_table2.py:gnmt_rl --workdir=runs/rl --config.train.init_from=runs/gnmt
 
 `python -m scripts.table2 --workdir=runs/table2` trains every row. All have the data, the optimizer and the search of
-configs/multi30k.py, and one matrix for the embeddings and the output. docs/baselines.md has the scores.
+configs/multi30k.py. docs/baselines.md has the scores, and says how each row was tuned.
 """
 
 from typing import Any
@@ -36,9 +36,9 @@ ROWS: dict[str, dict[str, Any]] = {
         "train.steps": 2100, "decode.extra_length": 100,
     },
     "moe": {
-        "model.family": "moe", "model.encoder_layers": 2, "model.decoder_layers": 2, "model.d_model": 160,
-        "model.d_ff": 256, "model.experts": 16, "model.dropout": 0.1, "train.batch_tokens": 3000,
-        "train.steps": 2000,
+        "model.family": "moe", "model.encoder_layers": 2, "model.decoder_layers": 2, "model.d_model": 128,
+        "model.lstm_cells": 192, "model.tie_output": False, "model.d_ff": 256, "model.experts": 16,
+        "model.dropout": 0.1, "train.batch_tokens": 3000, "train.steps": 2200,
     },
 }  # fmt: skip
 
