@@ -257,6 +257,14 @@ def test_curves_hold_the_logged_numbers_under_the_runs_name(unbroken, tmp_path):
     assert [label.get_text() for label in figure.legends[0].get_texts()] == [r"_$\x$"]
 
 
+def test_a_run_far_below_the_others_stays_in_the_picture(tmp_path):
+    for name, best in {"a": 40, "b": 38, "c": 19}.items():
+        made_up(tmp_path / name, dev=(best - 5, best))
+    [axes] = charts.bleu_by_flops(read_runs([str(tmp_path / name) for name in "abc"])).axes
+    low, high = axes.get_ylim()
+    assert low < 19 < 40 < high
+
+
 def test_only_a_score_on_newstest2014_joins_table_2(cli, unbroken, tmp_path):
     real, shrunk = (shutil.copytree(unbroken, tmp_path / name) for name in ("real", "shrunk"))
     figures = {

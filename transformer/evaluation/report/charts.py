@@ -17,6 +17,7 @@ Line = dict[str, Any]  # Of `metrics.jsonl`.
 COUNTED, PRICED = "counted FLOPs of training", "FLOPs by time: time x devices x rate"
 OURS = "measured"
 BLEU_IN_VIEW = 12  # Below a typical run's best. The first steps would flatten the rest.
+_BLEU_BELOW_THE_WORST = 5  # Every run that the legend names is in view.
 MOST_LOSS = 15  # Worse than guessing. A run that blew up would flatten the others.
 _COSTS: dict[str, Callable[[Line], float]] = {
     "steps": lambda line: line["step"],
@@ -59,7 +60,8 @@ def bleu_by_flops(runs: Sequence[Run]) -> Figure:
     drawn = _draw(axes, runs, COUNTED, "dev_sacrebleu", float)
     _legend(figure, drawn, [_wrapped(run.name) for run in runs], loc="outside lower center", ncols=3)
     bests = [max(line.get("dev_sacrebleu", 0) for line in run.metrics) for run in runs]
-    axes.set(xlim=(0, None), ylim=(max(0, statistics.median(bests) - BLEU_IN_VIEW), max(bests) + 1))
+    lowest = min(statistics.median(bests) - BLEU_IN_VIEW, min(bests) - _BLEU_BELOW_THE_WORST)
+    axes.set(xlim=(0, None), ylim=(max(0, lowest), max(bests) + 1))
     return figure
 
 
