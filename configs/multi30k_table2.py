@@ -16,7 +16,7 @@ from transformer.presets import load_config
 
 GNMT = {
     "model.family": "gnmt", "model.encoder_layers": 2, "model.decoder_layers": 2, "model.d_model": 192,
-    "model.dropout": 0.1, "train.batch_tokens": 3000, "train.steps": 1870,
+    "model.tie_output": False, "model.dropout": 0.1, "train.batch_tokens": 3000, "train.steps": 1870,
 }  # fmt: skip
 ROWS: dict[str, dict[str, Any]] = {
     "transformer": {},
