@@ -80,4 +80,5 @@ def log_probs(folder, pairs, prefix=""):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).float()
     batches = [tokenizer(prefix + source, text_target=target, return_tensors="pt") for source, target in pairs]
-    return [-model(**batch).loss.item() * batch["labels"].shape[1] for batch in batches]
+    # In float32, PyTorch's softmax over 32,000 subwords can alone be off by 1e-4 a sentence.
+    return [model(**b).logits.double().log_softmax(-1).gather(-1, b["labels"][..., None]).sum().item() for b in batches]
