@@ -79,6 +79,11 @@ def log_probs(folder, pairs, prefix=""):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).float()
-    batches = [tokenizer(prefix + source, text_target=target, return_tensors="pt") for source, target in pairs]
-    # In float32, PyTorch's softmax over 32,000 subwords can alone be off by 1e-4 a sentence.
-    return [model(**b).logits.double().log_softmax(-1).gather(-1, b["labels"][..., None]).sum().item() for b in batches]
+
+    def log_prob(source, target):
+        batch = tokenizer(prefix + source, text_target=target, return_tensors="pt")
+        # In float32, PyTorch's softmax over 32,000 subwords can alone be off by 1e-4 a sentence.
+        of_every_subword = model(**batch).logits.double().log_softmax(-1)
+        return of_every_subword.gather(-1, batch["labels"][..., None]).sum().item()
+
+    return [log_prob(source, target) for source, target in pairs]
