@@ -47,7 +47,8 @@ def main() -> None:
         print(f"\nSentences of {length} tokens")
         print_table(measure({n: functools.partial(of_length, c, length) for n, c in configs.items()}), "tokens/s")
     if flags.experts:
-        for name in ("moe", "transformer"):
+        configs["transformer with Adam"] = configs["transformer"].override({"optimizer.muon": False})
+        for name in ("moe", "transformer", "transformer with Adam"):
             by_count = {f"{name}, {n} experts": configs[name].override({"model.experts": n}) for n in (4, 16)}
             print_table(measure({n: functools.partial(ours, c) for n, c in by_count.items()}), "target tokens/s")
     if not flags.lengths and not flags.experts:
