@@ -20,6 +20,9 @@ GNMT = {
 }  # fmt: skip
 ROWS: dict[str, dict[str, Any]] = {
     "transformer": {},
+    "decoder_only": {
+        "model.family": "decoder_only", "model.decoder_layers": 4, "model.source_both_ways": True, "train.steps": 1686,
+    },
     "gnmt": GNMT,
     "gnmt_rl": GNMT | {
         "train.rl_samples": 15, "train.batch_tokens": 500, "train.steps": 80, "train.eval_every": 40,

@@ -85,6 +85,13 @@ MODELS = {
     | {"biases": False, "tie_output": False, "output_bias": True, "norm_epsilon": 1e-2, "encoder_layers": 1},
     "additive": ONE_LAYER | {"attention_scores": "additive", "positions": "none"},
     "experts": ONE_LAYER | {"experts": 4, "feed_forward": "swiglu"},
+    "decoder": {"kind": build_model, "family": "decoder_only", "source_both_ways": True, "remat": True},
+    "gpt": ONE_LAYER
+    | {"kind": build_model, "family": "decoder_only", "positions": "learned", "absent_tokens": (0, 1, 3)}
+    | {"pre_norm": True, "norm_bias": False, "scale_embeddings": False, "feed_forward": "gelu_tanh"},
+    "llama": ONE_LAYER | {"kind": build_model, "family": "decoder_only", "positions": "rotary", "kv_heads": 1},
+    "restarting decoder": ONE_LAYER
+    | {"kind": build_model, "family": "decoder_only", "restart_positions": True, "positions": "relative"},
     "gnmt": {"kind": build_model, "family": "gnmt", "decoder_layers": 3, "tie_embeddings": False},
     "moe": {"kind": build_model, "family": "moe", "experts": 4, "lstm_cells": 20},
     "conv_s2s": {"kind": build_model, "family": "conv_s2s", "conv_widths": (12, 20), "conv_kernels": (4, 3)},

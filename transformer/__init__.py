@@ -11,6 +11,8 @@ with epy.lazy_api_imports(globals()):
     from transformer.decoding.translator import Translator
     from transformer.errors import Diverged, Preempted, Unavailable, UserError
     from transformer.experiment import train
+    from transformer.families.decoder_only import DecoderOnly
+    from transformer.families.encoder_only import EncoderOnly
     from transformer.model.attention import MultiHeadAttention
     from transformer.model.dropout import Noise, dropout
     from transformer.model.interface import Readout, SequenceModel
@@ -20,7 +22,7 @@ with epy.lazy_api_imports(globals()):
     from transformer.tools.ctranslate2.engine import CTranslate2Translator
 
 __all__ = [
-    "CTranslate2Translator", "Config", "Diverged", "ModelConfig", "MultiHeadAttention", "Noise", "Packed", "Preempted",
-    "Readout", "SequenceModel", "Transformer", "Translator", "Unavailable", "UserError",
-    "dropout", "hardware", "load_config", "main", "open_run", "read_corpus", "train",
+    "CTranslate2Translator", "Config", "DecoderOnly", "Diverged", "EncoderOnly", "ModelConfig", "MultiHeadAttention",
+    "Noise", "Packed", "Preempted", "Readout", "SequenceModel", "Transformer", "Translator", "Unavailable",
+    "UserError", "dropout", "hardware", "load_config", "main", "open_run", "read_corpus", "train",
 ]  # fmt: skip

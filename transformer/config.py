@@ -35,6 +35,16 @@ class _OnlyOfAnEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    # What is learned
+    task: str = setting(
+        "translation",
+        "What the corpus holds and what is learned from it. `text`, `masked` and `denoising` read plain text.",
+        choices=("translation", "text", "masked", "denoising", "preferences"),
+        fixed=True,
+    )
+    noise_share: float = setting(0.15, "Share of the tokens that `masked` and `denoising` hide.", above=0, below=1)
+    span_length: float = setting(3.0, "Mean tokens in a span that `denoising` hides.", least=1)
+
     # Which text
     source_language: str = setting("en", "Language to translate from: a file suffix or a column name.")
     target_language: str = setting("de", "Language to translate into. It also picks BLEU's tokenizer.")
@@ -64,7 +74,10 @@ class DataConfig:
 
     # Which pairs train
     max_length: int = setting(
-        256, "Training drops a pair with more subwords on a side, the end token included.", least=2, below=4097
+        256,
+        "Training drops a pair with more subwords on a side, the end token included. For plain text, a window's size.",
+        least=2,
+        below=4097,
     )
     max_words: int = setting(0, "Training drops a pair with more words on a side. 0: no limit.", least=0)
     max_ratio: float = setting(0.0, "Training drops a pair whose word counts differ more. 0: no limit.", least=0)
@@ -114,6 +127,10 @@ class DataConfig:
         entries = ((name, defaults | dict(given)) for name, given in sorted(dict(self.corpora).items()))
         object.__setattr__(self, "corpora", _Corpora(entries))
 
+    @property
+    def is_plain_text(self) -> bool:
+        return self.task in ("text", "masked", "denoising")
+
     def entries(self) -> "dict[str, DataConfig]":
         """The whole settings of each corpus. Without `corpora` there is one, whose name is empty."""
         if not self.corpora:
@@ -128,7 +145,10 @@ class DataConfig:
 class ModelConfig:
     # Sizes (Table 3)
     family: str = setting(
-        "transformer", "Which model.", choices=("transformer", "gnmt", "conv_s2s", "bytenet", "moe"), architecture=True
+        "transformer",
+        "Which model.",
+        choices=("transformer", "decoder_only", "encoder_only", "gnmt", "conv_s2s", "bytenet", "moe"),
+        architecture=True,
     )
     encoder_layers: int = setting(6, "N of the encoder.", least=1, below=1025, architecture=True)
     decoder_layers: int = setting(6, "N of the decoder.", least=1, below=1025, architecture=True)
@@ -158,13 +178,14 @@ class ModelConfig:
     )
     feed_forward: str = setting(
         "relu",
-        "The activation. `swiglu` and `geglu` have a third matrix, of the same size.",
-        choices=("relu", "gelu", "swish", "swiglu", "geglu"),
+        "The activation. `gelu_tanh` is GPT-2's. `swiglu` and `geglu` have a third matrix, of the same size.",
+        choices=("relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"),
         architecture=True,
     )
     biases: bool = setting(True, "The projections of attention and the feed-forward layer add one.", architecture=True)
     pre_norm: bool = setting(False, "Normalise before each sub-layer, and once after each stack.", architecture=True)
     norm: str = setting("layer", "LayerNorm, or RMSNorm.", choices=("layer", "rms"), architecture=True)
+    norm_bias: bool = setting(True, "LayerNorm adds one.", architecture=True)
     norm_epsilon: float = setting(1e-6, "Added to the variance in each norm.", above=0, architecture=True)
 
     # Embeddings and positions
@@ -173,6 +194,8 @@ class ModelConfig:
         True, "False: the output has its own matrix, even if the source and the target share one.", architecture=True
     )
     output_bias: bool = setting(False, "The logits get a bias too.", architecture=True)
+    scale_embeddings: bool = setting(True, "Multiply embeddings by the root of `d_model`.", architecture=True)
+    embedding_norm: bool = setting(False, "Normalise the sum of embeddings and positions.", architecture=True)
     positions: str = setting(
         "sinusoidal",
         "Position signal. `relative` is T5's.",
@@ -180,6 +203,7 @@ class ModelConfig:
         architecture=True,
     )
     max_positions: int = setting(512, "Rows of a learned position table.", least=2, below=2**20, architecture=True)
+    rotary_base: float = setting(10_000.0, "Base of the rotary positions' wavelengths.", above=1, architecture=True)
     relative_buckets: int = setting(
         32, "Groups of distances, for relative positions.", least=4, below=2**16, architecture=True
     )
@@ -197,6 +221,16 @@ class ModelConfig:
     )
     experts_per_token: int = setting(2, "How many of them each token goes through.", least=2, architecture=True)
     balance_loss: float = setting(0.01, "Weight of the experts' importance loss, and of their load loss.", least=0)
+
+    # A decoder alone
+    source_both_ways: bool = setting(False, "In `decoder_only`, a source token sees later ones.", architecture=True)
+    restart_positions: bool = setting(False, "In `decoder_only`, a target's positions start at 0.", architecture=True)
+    source_loss: float = setting(0.0, "In `decoder_only`, the weight of predicting the source too.", least=0)
+    absent_tokens: tuple[int, ...] = setting(
+        (),
+        "Which of our ids 0, 1 and 3 an imported decoder lacks. Its end token stands for a missing start token.",
+        architecture=True,
+    )
 
     # Other families
     lstm_cells: int = setting(
@@ -227,7 +261,7 @@ class ModelConfig:
         self._check_family()
         for name in ("d_k", "d_v"):
             if getattr(self, name) == 0:
-                if self.d_model % self.heads and self.family == "transformer":
+                if self.d_model % self.heads and self.family in TRANSFORMERS:
                     raise UserError(
                         f"model.heads={self.heads} does not divide model.d_model={self.d_model}. "
                         "Change one of them, or set model.d_k and model.d_v."
@@ -256,6 +290,10 @@ class ModelConfig:
                 raise UserError(f"model.{name} is not for the family {self.family}. It needs {' or '.join(families)}.")
         if self.family in ("gnmt", "moe") and min(self.encoder_layers, self.decoder_layers) < 2:
             raise UserError(f"{self.family} needs model.encoder_layers and model.decoder_layers to be 2 or more.")
+        if self.source_both_ways and self.source_loss:
+            raise UserError("model.source_both_ways shows the tokens that model.source_loss predicts. Choose one.")
+        if not set(self.absent_tokens) <= {0, 1, 3}:
+            raise UserError("model.absent_tokens can only hold 0, 1 and 3. Leave it to the command import.")
         if 0 < self.experts < self.experts_per_token:
             raise UserError(f"model.experts must be at least model.experts_per_token, {self.experts_per_token}, or 0.")
         for name in ("conv_widths", "conv_kernels"):
@@ -266,22 +304,35 @@ class ModelConfig:
     def unused_settings(self) -> list[str]:
         """Switches that are set, and that this family does not read. A config of another family may have set them."""
         names = ["relu_dropout"] if self.experts else []
-        if self.family != "transformer":
+        if self.family not in TRANSFORMERS:
             names = [*_ONLY_OF_THE_TRANSFORMER] + ([] if self.experts else ["feed_forward", "biases"])
         return [f"model.{name}" for name in names if getattr(self, name) != getattr(ModelConfig, name)]
 
     @property
-    def most_positions(self) -> int:
-        is_learned = self.positions == "learned" if self.family == "transformer" else self.family == "conv_s2s"
+    def row_positions(self) -> int:
+        """How many positions it can tell apart."""
+        is_learned = self.positions == "learned" if self.family in TRANSFORMERS else self.family == "conv_s2s"
         return self.max_positions if is_learned else sys.maxsize
 
+    @property
+    def most_positions(self) -> int:
+        """Of one side of a pair. A decoder alone may have to number both sides in a row."""
+        shares_them = self.family == "decoder_only" and not self.restart_positions
+        return self.row_positions // 2 if shares_them else self.row_positions
 
+
+TRANSFORMERS = "transformer", "decoder_only", "encoder_only"  # The families that are made of the paper's layers.
 _ONLY_OF_THE_TRANSFORMER = (
     "attention_dropout", "relu_dropout", "pre_norm", "norm", "attention_scores", "positions", "remat", "output_bias",
+    "norm_bias", "scale_embeddings", "embedding_norm", "rotary_base",
 )  # fmt: skip
 _ONLY_OF_FAMILIES = {
-    "kv_heads": ("transformer",),
-    "experts": ("transformer", "moe"),
+    "kv_heads": TRANSFORMERS,
+    "experts": (*TRANSFORMERS, "moe"),
+    "source_both_ways": ("decoder_only",),
+    "restart_positions": ("decoder_only",),
+    "source_loss": ("decoder_only",),
+    "absent_tokens": ("decoder_only",),
     "lstm_cells": ("gnmt", "moe"),
     "conv_widths": ("conv_s2s",),
     "conv_kernels": ("conv_s2s",),
@@ -298,8 +349,8 @@ class OptimizerConfig:
     )
     schedule: str = setting(
         "inverse_sqrt",
-        "`linear` falls from the same peak to zero at `train.steps`, and `constant` stays there.",
-        choices=("inverse_sqrt", "linear", "constant"),
+        "From the same peak, `linear` falls to zero at `train.steps`, `cosine` to a tenth, and `constant` stays.",
+        choices=("inverse_sqrt", "linear", "cosine", "constant"),
     )
 
     # The update
@@ -319,11 +370,18 @@ class OptimizerConfig:
         if self.name == "adam" and self.momentum:
             raise UserError("optimizer.momentum is for optimizer.name=sgd. Adam's momentum is optimizer.beta1.")
 
+    @property
+    def ends_with_the_run(self) -> bool:
+        """Whether every step's rate depends on `train.steps`."""
+        return self.schedule in ("linear", "cosine")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     # Steps and batches
-    steps: int = setting(100_000, "Updates in all. Not free under a linear schedule.", least=1, below=2**31, free=True)
+    steps: int = setting(
+        100_000, "Updates in all. Not free under a linear or cosine schedule.", least=1, below=2**31, free=True
+    )
     batch_tokens: int = setting(25_000, "Mean real target tokens a step, over all devices.", least=1, below=2**26)
     accumulation: int = setting(
         1,
@@ -335,18 +393,30 @@ class TrainConfig:
     skip_steps: tuple[int, ...] = setting((), "Steps whose batch makes no update.", free=True)
 
     # The loss
-    label_smoothing: float = setting(0.1, "Probability moved from the true token to the rest.", least=0, below=1)
+    label_smoothing: float = setting(
+        0.1, "Probability moved from a translation's true token to the rest.", least=0, below=1
+    )
     r_drop: float = setting(0.0, "R-Drop's weight on the disagreement of two passes. 0: one pass.", least=0)
     z_loss: float = setting(0.0, "Weight of the squared logarithm of the softmax's denominator. 0: none.", least=0)
+
+    # Feedback
     rl_samples: int = setting(
         0,
-        "Train on the GLEU of this many samples of each sentence, as GNMT does. 0: on likelihood.",
+        "Train on the reward of this many samples of each sentence: their GLEU, as in GNMT. 0: on likelihood.",
         least=0,
         below=1025,
     )
-    rl_likelihood: float = setting(0.017, "The weight of the reference's log-likelihood beside that GLEU.", least=0)
+    rl_likelihood: float = setting(0.017, "The weight of the reference's log-likelihood beside that reward.", least=0)
+    rl_penalty: float = setting(
+        0.0, "A sample's reward loses this for each nat by which it has become likelier.", least=0, fixed=True
+    )
+    preference_loss: str = setting("dpo", "The loss of `data.task=preferences`.", choices=("dpo", "cpo"), fixed=True)
+    preference_beta: float = setting(0.1, "Multiplies the margin between a chosen and a rejected output.", above=0)
 
-    # Starting from another run
+    # The first weights
+    init_deviation: float = setting(
+        0.0, "Draw every matrix as GPT-2 does, with this standard deviation. 0: as the authors' code does.", least=0
+    )
     init_from: str = setting(
         "",
         "A run whose weights and vocabulary this one starts from. Empty: none. A resume may only move it.",
@@ -406,15 +476,6 @@ class TrainConfig:
     @property
     def passes(self) -> int:
         return 2 if self.r_drop else 1
-
-    @property
-    def has_dropout(self) -> bool:
-        """Reinforcement learning weighs the very log-probabilities that its samples were drawn from."""
-        return not self.rl_samples
-
-    @property
-    def smoothing(self) -> float:
-        return 0.0 if self.rl_samples else self.label_smoothing
 
     @property
     def tracks_best(self) -> bool:
@@ -484,7 +545,8 @@ class DecodeConfig:
     )
     max_length: int = setting(
         256,
-        "A source with more subwords is translated in parts. Training raises the default to `data.max_length`.",
+        "A source with more subwords is translated in parts. Training raises the default to `data.max_length`. "
+        "For plain text it is the context, and training sets it to `data.max_length`.",
         least=2,
         below=4097,
         free=True,
@@ -575,14 +637,54 @@ class Config:
         check_known(flatten(changes), given)
         return self.from_dict(given | dict(changes))
 
+    @property
+    def learns_from_feedback(self) -> bool:
+        """Then it weighs the very log-probabilities that the model is used with, so it has no dropout."""
+        return bool(self.train.rl_samples) or self.data.task == "preferences"
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss compares the model with the weights that it started from."""
+        return bool(self.train.rl_penalty) or (self.data.task, self.train.preference_loss) == ("preferences", "dpo")
+
+    @property
+    def smoothing(self) -> float:
+        """Any but a translation's would put its share of random tokens into each sample."""
+        return self.train.label_smoothing if self.data.task == "translation" and not self.train.rl_samples else 0.0
+
     def for_training(self) -> Self:
-        """Where they are at their defaults, the search's limits follow the training text and the vocabulary."""
-        changes = {}
-        if DecodeConfig.max_length == self.decode.max_length < self.data.max_length:
+        """Where they are at their defaults, some settings follow the task, the training text and the vocabulary."""
+        self._check_task()
+        changes: dict[str, Any] = {}
+        follows = self.data.is_plain_text or self.decode.max_length < self.data.max_length
+        if follows and self.decode.max_length == DecodeConfig.max_length:
             changes["decode.max_length"] = self.data.max_length
+        if self.data.is_plain_text and self.train.best_by == TrainConfig.best_by:
+            changes["train.best_by"] = "dev_perplexity"
         if self.data.vocabulary == "characters" and self.decode.extra_length == DecodeConfig.extra_length:
             changes["decode.extra_length"] = 4 * DecodeConfig.extra_length  # About as much text.
         return self.override(changes) if changes else self
+
+    def _check_task(self) -> None:
+        """Only once a run has inherited its family."""
+        task, model, train = self.data.task, self.model, self.train
+        needed = {"text": "decoder_only", "masked": "encoder_only"}.get(task)
+        if needed and model.family != needed:
+            raise UserError(f"data.task={task} needs model.family={needed}, and this is {model.family}. Change one.")
+        if model.family == "encoder_only" and task != "masked":
+            raise UserError("model.family=encoder_only writes no text. Set data.task=masked, or change the family.")
+        if task == "text" and (model.source_both_ways or model.restart_positions or model.source_loss):
+            raise UserError("data.task=text has no source. Leave out the model's settings for a source and a target.")
+        if task == "preferences" and not train.init_from:
+            raise UserError("data.task=preferences refines a trained run. Name it as train.init_from.")
+        if task != "translation" and (train.rl_samples or self.data.subword_dropout):
+            raise UserError(f"train.rl_samples and data.subword_dropout are not for data.task={task}. Set them to 0.")
+        if task == "preferences" and (train.r_drop or train.z_loss):
+            raise UserError("data.task=preferences has a loss of its own. Set train.r_drop and train.z_loss to 0.")
+        if train.rl_penalty and not train.rl_samples:
+            raise UserError("train.rl_penalty lowers the reward of samples. Set train.rl_samples, or leave it out.")
+        if task in ("masked", "denoising") and self.data.max_length < 4:
+            raise UserError(f"data.task={task} has to hide a part of each window. Set data.max_length to 4 or more.")
 
     def _check_together(self) -> None:
         data, model, train = self.data, self.model, self.train
@@ -591,9 +693,10 @@ class Config:
                 f"decode.average={self.decode.average} needs more checkpoints than train.keep_checkpoints="
                 f"{self.train.keep_checkpoints} keeps. Average fewer, or keep more."
             )
-        if model.most_positions < data.max_length:
-            raise UserError(f"model.max_positions must be at least data.max_length, which is {data.max_length}.")
-        if data.corpora and model.most_positions < data.max_length + 2:
+        if (most := model.row_positions if data.task == "text" else model.most_positions) < data.max_length:
+            twice = "twice " if most < model.row_positions else ""
+            raise UserError(f"model.max_positions must be at least {twice}data.max_length, which is {data.max_length}.")
+        if data.corpora and not data.is_plain_text and model.most_positions < data.max_length + 2:
             raise UserError(f"model.max_positions must be at least {data.max_length + 2}, to leave room for two tags.")
         if train.inherit and not train.init_from:
             raise UserError("this config fine-tunes a run. Name it, as in --config.train.init_from=runs/t5")

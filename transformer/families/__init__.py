@@ -5,30 +5,34 @@ import functools
 from typing import Any
 
 from transformer.config import ModelConfig
+from transformer.errors import UserError
 from transformer.families.bytenet import ByteNet
 from transformer.families.conv_s2s import ConvS2S
+from transformer.families.decoder_only import DecoderOnly
+from transformer.families.encoder_only import EncoderOnly
 from transformer.families.gnmt import GNMT
 from transformer.families.moe import MoE
 from transformer.model.interface import ModelBuilder, SequenceModel
 from transformer.model.transformer import Transformer
 
+_FAMILIES: dict[str, Any] = {
+    "transformer": Transformer,
+    "decoder_only": DecoderOnly,
+    "encoder_only": EncoderOnly,
+    "gnmt": GNMT,
+    "conv_s2s": ConvS2S,
+    "bytenet": ByteNet,
+    "moe": MoE,
+}
+
 
 def build_model(config: ModelConfig, vocab_size: int, custom: ModelBuilder | None = None) -> SequenceModel:
     """The model that `model.family` names, or the user's own."""
-    if custom is not None:
-        return custom(config, vocab_size)
-    match config.family:
-        case "transformer":
-            return Transformer(config, vocab_size)
-        case "gnmt":
-            return GNMT(config, vocab_size)
-        case "conv_s2s":
-            return ConvS2S(config, vocab_size)
-        case "bytenet":
-            return ByteNet(config, vocab_size)
-        case "moe":
-            return MoE(config, vocab_size)
-    raise ValueError(f"no model is of the family {config.family}")
+    named = _FAMILIES[config.family]
+    model = (custom or named)(config, vocab_size)
+    if type(model) is Transformer and named in (DecoderOnly, EncoderOnly):
+        raise UserError(f"model.family is {config.family}, so give your layers to transformer.{named.__name__}.")
+    return model
 
 
 def model_name(model: Any) -> str:

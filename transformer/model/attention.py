@@ -32,6 +32,7 @@ class Context(NamedTuple):
     positions: Any = None  # [b, q]. Cross-attention has none: a distance between two languages means little.
     key_positions: Any = None  # [b, k], if they are not the queries'.
     bias: Any = None  # [b, h, q, k], on the scores of a whole stack.
+    has_prompt: bool | None = None  # In a search, the last keys are not a beam's own, and all beams see them.
 
 
 class MultiHeadAttention(nn.Module):
@@ -107,7 +108,8 @@ class MultiHeadAttention(nn.Module):
         return own if context.bias is None else own + context.bias
 
     def _rotated(self, x: Float[Array, "b t h e"], positions: Int[Array, "b t"] | None) -> Float[Array, "b t h e"]:
-        return rotate(x, positions) if self.config.positions == "rotary" and positions is not None else x
+        is_rotary = self.config.positions == "rotary"
+        return rotate(x, positions, self.config.rotary_base) if is_rotary and positions is not None else x
 
     def _for_each_head(self, memory: Memory) -> Memory:
         """With `kv_heads`, a group of queries shares one head of keys and values (Ainslie et al. 2023)."""

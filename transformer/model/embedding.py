@@ -9,8 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from transformer.batch import Packed
 from transformer.config import ModelConfig
-from transformer.model.layers import parameter
+from transformer.model.layers import make_norm, parameter
 from transformer.model.positions import relative_buckets
+
+SIDES = "source", "target"
 
 
 def sinusoids(length: int, d_model: int) -> Float[np.ndarray, "length d"]:
@@ -21,7 +23,7 @@ def sinusoids(length: int, d_model: int) -> Float[np.ndarray, "length d"]:
 
 
 def token_tables(
-    module: nn.Module, config: ModelConfig, vocab_size: int, draw: Callable[..., Array]
+    module: nn.Module, config: ModelConfig, vocab_size: int, draw: Callable[..., Array], sides: tuple[str, ...] = SIDES
 ) -> dict[str, Float[Array, "v d"]]:
     """The matrices of the source, the target and the output, as weights of `module`. Section 3.4 makes them one."""
 
@@ -29,7 +31,7 @@ def token_tables(
         return parameter(module, name, draw, (("vocab", vocab_size), ("d_model", config.d_model)))
 
     if not config.tie_embeddings:
-        return {use: table(use) for use in ("source", "target", "output")}
+        return {use: table(use) for use in (*sides, "output")}
     shared = table("shared")
     return {"source": shared, "target": shared, "output": shared if config.tie_output else table("output")}
 
@@ -39,18 +41,20 @@ class Embedding(nn.Module):
 
     config: ModelConfig
     vocab_size: int
+    sides: tuple[str, ...] = SIDES
 
     def setup(self) -> None:
-        config = self.config
+        config, sides = self.config, self.sides
         normal = nn.initializers.normal(config.d_model**-0.5)
-        sides = "source", "target"
-        self.matrices = token_tables(self, config, self.vocab_size, normal)
+        self.matrices = token_tables(self, config, self.vocab_size, normal, sides)
         if config.positions == "learned":
             axes = ("position", config.max_positions), ("d_model", config.d_model)
             self.learned = {side: parameter(self, f"{side}_positions", normal, axes) for side in sides}
         if config.positions == "relative":
             axes = ("bucket", config.relative_buckets), ("heads", config.heads)
             self.by_distance = {side: parameter(self, f"{side}_distances", normal, axes) for side in sides}
+        if config.embedding_norm:
+            self.norms = {side: make_norm(f"{side}_norm", config) for side in sides}
         vocabulary = (("vocab", self.vocab_size),)
         self.output_bias = parameter(self, "bias", nn.initializers.zeros, vocabulary) if config.output_bias else None
 
@@ -58,12 +62,14 @@ class Embedding(nn.Module):
         self, side: str, tokens: Int[Array, "b t"], positions: Int[Array, "b t"], length: int
     ) -> Float[Array, "b t d"]:
         """Section 3.4's scaled embedding plus section 3.5's signal. Every position must be below `length`."""
-        d_model = self.config.d_model
-        words = jnp.asarray(self.matrices[side])[tokens] * d_model**0.5
-        if self.config.positions in ("rotary", "relative", "none"):
-            return words
-        signal = self.learned[side] if self.config.positions == "learned" else sinusoids(length, d_model)
-        return words + jnp.asarray(signal)[positions]
+        config = self.config
+        x = jnp.asarray(self.matrices[side])[tokens]
+        if config.scale_embeddings:
+            x *= config.d_model**0.5
+        if config.positions in ("sinusoidal", "learned"):
+            signal = self.learned[side] if config.positions == "learned" else sinusoids(length, config.d_model)
+            x += jnp.asarray(signal)[positions]
+        return self.norms[side](x) if config.embedding_norm else x
 
     def score_bias(self, side: str, queries: Int[Array, "b q"], keys: Int[Array, "b k"]) -> Array | None:
         """With relative positions, what each layer of a stack adds to its self-attention's [b, h, q, k] scores."""

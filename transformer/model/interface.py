@@ -70,7 +70,7 @@ ModelBuilder = Callable[[ModelConfig, int], Any]  # From the settings and the vo
 
 
 def can_search(model: TrainableModel) -> bool:
-    return hasattr(model, "decode_step")
+    return getattr(model, "decode_step", None) is not None
 
 
 def for_inference(model: Any, dtype: str) -> Any:

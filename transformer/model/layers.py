@@ -17,9 +17,10 @@ Activation = Callable[[Array], Array]
 ACTIVATIONS: dict[str, Activation] = {
     "relu": nn.relu,
     "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
     "swish": nn.silu,
 }
-GATES: dict[str, Activation] = {"swiglu": nn.silu, "geglu": functools.partial(nn.gelu, approximate=True)}
+GATES: dict[str, Activation] = {"swiglu": nn.silu, "geglu": ACTIVATIONS["gelu_tanh"]}
 Axes = tuple[tuple[str, int], ...]  # Each axis's logical name and size.
 
 
@@ -84,7 +85,7 @@ class Linear(nn.Module):
 
 def make_norm(name: str, config: ModelConfig) -> nn.Module:
     """LayerNorm, or RMSNorm (Zhang and Sennrich 2019), which subtracts no mean and adds no bias."""
-    norm = nn.RMSNorm if config.norm == "rms" else nn.LayerNorm
+    norm = nn.RMSNorm if config.norm == "rms" else functools.partial(nn.LayerNorm, use_bias=config.norm_bias)
     return norm(epsilon=config.norm_epsilon, use_fast_variance=False, name=name)
 
 

@@ -7,11 +7,11 @@ from jaxtyping import Array, Float, Int
 from transformer.kernels.softmax import computed_once
 
 
-def rotate(x: Float[Array, "b t h e"], positions: Int[Array, "b t"]) -> Float[Array, "b t h e"]:
-    """Rotary positions (Su et al. 2021): channels i and i + e/2 turn together, by pos / 10000^(2i / e)."""
+def rotate(x: Float[Array, "b t h e"], positions: Int[Array, "b t"], base: float) -> Float[Array, "b t h e"]:
+    """Rotary positions (Su et al. 2021): channels i and i + e/2 turn together, by pos / base^(2i / e)."""
     width = x.shape[-1]
     first, second = jnp.split(x, 2, axis=-1)
-    angles = positions[..., None, None] * np.float32(10_000.0 ** -(np.arange(0, width, 2) / width))
+    angles = positions[..., None, None] * np.float32(base ** -(np.arange(0, width, 2) / width))
     cos, sin = computed_once((jnp.cos(angles), jnp.sin(angles)))
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
 

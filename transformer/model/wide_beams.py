@@ -17,7 +17,7 @@ def attend_to_ancestors(
 ) -> Float[Array, "b beams d"]:
     """`attention(x, memory, context, noise)`. With many beams, each becomes a row that holds only its own slots."""
     rows, beams, width = x.shape
-    if beams <= WIDE:
+    if beams <= WIDE or context.has_prompt:
         return attention(x, memory, context, noise)
     by_position = context.mask.reshape(rows * beams, -1, beams)
     slots = (jnp.arange(by_position.shape[1]) * beams + by_position.argmax(-1)).reshape(rows, beams, -1)

@@ -4,6 +4,7 @@ import logging
 
 import jax
 
+from transformer.config import TRANSFORMERS
 from transformer.data.batches import Batches
 from transformer.data.run_data import RunData
 from transformer.evaluation.pitfalls import warn_if_tokenized
@@ -18,7 +19,7 @@ def announce(trainer: Trainer, data: RunData, batches: Batches) -> None:
     mesh = " x ".join(f"{size} {axis}" for axis, size in trainer.mesh.shape.items())
     log.info(f"Model: {trainer.parameters:,} parameters, a vocabulary of {model.vocab_size:,}")
     if unused := model.config.unused_settings():
-        name = "a layer of experts" if model.config.family == "transformer" else model.config.family
+        name = "a layer of experts" if model.config.family in TRANSFORMERS else model.config.family
         log.warning(f"{name} has no use for {' and '.join(unused)}.")
     log.info(
         f"Devices: {jax.device_count()} {jax.devices()[0].device_kind} as {mesh}; products in {model.config.dtype}"

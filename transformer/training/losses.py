@@ -69,7 +69,9 @@ class Objective:
         # For R-Drop, each row comes twice, under two dropout masks.
         passes = jnp.tile(jnp.arange(settings.passes), len(batch.rows))
         batch = jax.tree.map(lambda x: jnp.repeat(x, settings.passes, axis=0), batch)
-        noise = Noise.of(self.config.seed, step, batch.rows, passes) if settings.has_dropout else Noise(None, step)
+        noise = Noise.of(self.config.seed, step, batch.rows, passes)
+        if self.config.learns_from_feedback:
+            noise = Noise(None, step)
         ours = forward(self.model, {"params": params}, batch, noise)
         theirs = self.teacher and forward(self.teacher, teacher_variables, batch, Noise(None))
         dtype = product_dtype(self.model.config)
@@ -93,7 +95,7 @@ class Objective:
         """Each term, summed over the real tokens. All but the first are also logged under their names."""
         settings = self.config.train
         rows, labels = len(labels), labels.ravel()
-        terms = {"loss": weights.ravel() * label_smoothing(logits, labels, settings.smoothing)}
+        terms = {"loss": weights.ravel() * label_smoothing(logits, labels, self.config.smoothing)}
         if settings.r_drop:  # Rows 2i and 2i + 1 are two passes over the same text.
             other_pass = logits.reshape(rows // 2, 2, -1, logits.shape[1])[:, ::-1].reshape(logits.shape)
             terms["loss"] += settings.r_drop * r_drop(logits, other_pass)

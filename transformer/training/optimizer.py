@@ -64,6 +64,10 @@ def _schedule(config: Config) -> optax.Schedule:
     schedule = learning_rate(d_model, settings.warmup_steps, scale, last_step)
     if settings.schedule == "constant":
         return lambda count: schedule(jnp.minimum(count, settings.warmup_steps - 1))
+    if settings.schedule == "cosine":  # To a tenth of the peak, as in GPT-3 and LLaMA.
+        warm = settings.warmup_steps - 1
+        fall = optax.cosine_decay_schedule(1.0, max(config.train.steps - settings.warmup_steps, 1), alpha=0.1)
+        return lambda count: schedule(jnp.minimum(count, warm)) * jnp.asarray(fall(jnp.maximum(count - warm, 0)))
     return schedule
 
 

@@ -78,7 +78,6 @@ def _inherited_weights(trainer: Trainer, pieces: list[str], allow_changes: bool)
 def has_work_left(config: Config, progress: Progress, dev_set: str) -> bool:
     """Tells the user where the run stands. `dev_set` identifies what a best score is measured on."""
     settings, optimizer = config.train, config.optimizer
-    is_linear = optimizer.schedule == "linear"
     if settings.tracks_best and progress.compare_by(f"{settings.best_by} {dev_set}"):
         log.warning("the dev set or train.best_by has changed, so the best score and the patience start afresh.")
     if settings.profile_steps and settings.profile_steps[1] <= progress.step:
@@ -86,13 +85,13 @@ def has_work_left(config: Config, progress: Progress, dev_set: str) -> bool:
     if progress.has_ended(settings) and not progress.dev_score_pending:
         if settings.has_lost_patience(progress.scores_since_best):
             how, more = "already stopped early", "A higher train.patience would continue it"
-        elif is_linear:
+        elif optimizer.ends_with_the_run:
             how, more = "is already finished", "Its schedule has ended, so fine-tune it to go on"
         else:
             how, more = "is already finished", "A higher train.steps would continue it"
         log.info(f"This run {how}, at step {progress.step:,}. {more}.")
         return False
-    if is_linear and optimizer.warmup_steps >= settings.steps:
+    if optimizer.ends_with_the_run and optimizer.warmup_steps >= settings.steps:
         log.warning("the run ends before its warmup does, so the rate never decays. Lower optimizer.warmup_steps.")
     if progress.step:
         log.info(f"Resuming from step {progress.step:,}")

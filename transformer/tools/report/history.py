@@ -27,7 +27,7 @@ def changes_of(launches: Sequence[Launch], config: Config) -> str:
 
     def matters(name: str) -> bool:
         if name == "train.steps":
-            return config.optimizer.schedule == "linear"
+            return config.optimizer.ends_with_the_run
         return not (_HARMLESS.match(name) or (name in SETTINGS and SETTINGS[name].metadata.get("free")))
 
     changes = []
