@@ -393,9 +393,7 @@ class TrainConfig:
     skip_steps: tuple[int, ...] = setting((), "Steps whose batch makes no update.", free=True)
 
     # The loss
-    label_smoothing: float = setting(
-        0.1, "Probability moved from a translation's true token to the rest.", least=0, below=1
-    )
+    label_smoothing: float = setting(0.1, "Probability moved from the true token to the rest.", least=0, below=1)
     r_drop: float = setting(0.0, "R-Drop's weight on the disagreement of two passes. 0: one pass.", least=0)
     z_loss: float = setting(0.0, "Weight of the squared logarithm of the softmax's denominator. 0: none.", least=0)
 
@@ -636,11 +634,6 @@ class Config:
         given = self.as_given()
         check_known(flatten(changes), given)
         return self.from_dict(given | dict(changes))
-
-    @property
-    def learns_from_feedback(self) -> bool:
-        """Then it weighs the very log-probabilities that the model is used with, so it has no dropout."""
-        return bool(self.train.rl_samples) or self.data.task == "preferences"
 
     @property
     def has_reference(self) -> bool:

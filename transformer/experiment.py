@@ -13,7 +13,7 @@ from transformer.data.entries import PairsByEntry, joined
 from transformer.data.run_data import RunData
 from transformer.data.transforms import Transform, with_transforms
 from transformer.decoding.translator import Translator
-from transformer.evaluation.custom import CustomScores
+from transformer.evaluation.custom import CustomScores, Reward
 from transformer.evaluation.dev import DevEvaluator
 from transformer.evaluation.of_runs import evaluate_sets
 from transformer.families import build_model
@@ -45,6 +45,7 @@ def train(
     transform: Transform | None = None,
     scores: CustomScores | None = None,
     teacher: Any = None,
+    reward: Reward | None = None,
     on_metrics: Callable[[dict[str, float]], object] | None = None,
     coordinator: str | None = None,
     processes: int | None = None,
@@ -59,7 +60,7 @@ def train(
     """
     config = config if isinstance(config, Config) else Config.from_dict(config)
     config = with_inherited(with_its_own_defaults(config, RunFolder(workdir)), workdir).for_training()
-    custom = CustomParts(model, losses, optimizer, transform, scores, teacher, on_metrics)
+    custom = CustomParts(model, losses, optimizer, transform, scores, teacher, on_metrics, reward)
     cluster = coordinator, processes, process_id, wait_for_hosts
     with Launch.opened(config, workdir, custom, allow_changes, cluster) as launch:
         data = launch.prepare_data(prepare_here)  # Section 5.1: a vocabulary, and the text as its tokens.

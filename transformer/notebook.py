@@ -3,6 +3,8 @@
 import functools
 import os
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +14,14 @@ from transformer.batch import Batch
 from transformer.config import DataConfig
 from transformer.corpora.corpus import Corpus
 from transformer.corpora.text import Pair
-from transformer.data.batches import Batches, gather
+from transformer.data.batches import Batches
 from transformer.data.transforms import Transform, with_transforms
+from transformer.data.windows import Windows
+from transformer.decoding.few_shot import FewShotTranslator
+from transformer.decoding.generation import USUAL_TOKENS, generate
 from transformer.decoding.translator import Translator
 from transformer.errors import UserError
+from transformer.evaluation.of_runs import each_likelihood
 from transformer.model.interface import ModelBuilder
 from transformer.runs.folder import RunFolder
 from transformer.runs.inherit import corpora_of
@@ -42,8 +48,22 @@ class Run:
             crc = zlib.crc32(np.ascontiguousarray(weights).data, crc)
         return f"{crc:08x}"
 
-    def translator(self) -> Translator:
-        return Translator(self.config, self.tokenizer, [self.model], [self.variables], self.steps)
+    def translator(self, examples: Sequence[Pair] | None = None) -> Translator:
+        """A run that learned plain text needs `examples` for its prompt."""
+        translator = Translator(self.config, self.tokenizer, [self.model], [self.variables], self.steps)
+        return translator if examples is None else FewShotTranslator(translator, examples)
+
+    def generate(self, prompt: str, tokens: int = USUAL_TOKENS) -> str:
+        """What the command `generate` prints."""
+        return "".join(generate(self._translator, prompt, tokens))
+
+    def log_probs(self, texts: Sequence[Any]) -> list[float]:
+        """What the command `score` prints: for pairs of a source and a target, or for lines of plain text."""
+        return [result.log_prob for result in each_likelihood(self._translator, texts)]
+
+    @functools.cached_property
+    def _translator(self) -> Translator:
+        return self.translator()
 
     def batch(self, step: int, transform: Transform | None = None) -> Batch:
         """What training saw at `step`, from 1. It needs the corpus, and the `transform` if the run had one."""
@@ -52,10 +72,10 @@ class Run:
         if transform is None and any(part.startswith("transform ") for part in self._folder.custom_parts()):
             raise UserError(f"{self._folder.path} was trained with a transform. Pass it: batch(step, transform=...)")
         content = with_transforms(self._batches.content, self.config, self.tokenizer, transform)(step)
-        return gather(content.store, content.pairs, content.shape, np.arange(content.shape.rows))
+        return content.batch(np.arange(content.shape.rows))
 
     @functools.cached_property
-    def _batches(self) -> Batches:
+    def _batches(self) -> Batches | Windows:
         data = corpora_of(self.config, self._folder).load(False)
         if data.digest != self._folder.record()["run"]["data_digest"]:
             raise UserError(f"the training text of {self._folder.path} has changed, so its batches cannot be rebuilt.")

@@ -14,6 +14,7 @@ from transformer.data.store import TokenStore
 from transformer.decoding.queries import Query
 from transformer.system.mesh import make_mesh
 from transformer.training import reinforce
+from transformer.training.state import State
 from transformer.training.step import Trainer
 
 
@@ -31,7 +32,7 @@ def test_the_gradient_is_that_of_equation_9(monkeypatch):
     drawn = {tuple(source): [target, target[:1] * 2, [*target, *[5] * 20]] for source, target in pairs}
     monkeypatch.setattr(reinforce, "_sample", lambda _, sources, *__: [drawn[tuple(source)] for source in sources])
     translator = SimpleNamespace(query=lambda source: Query(source, limit=50))
-    fed = reinforce.sampling_feed(batches.content, trainer, lambda *_: translator)(1, params)
+    fed = reinforce.sampling_feed(batches.content, trainer, lambda *_: translator)(1, State(params, None))
     _, gradients = toy.gradients(model, params, fed.batch, config, step=1, microbatches=2)
 
     examples, weights = [], []

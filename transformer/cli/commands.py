@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from transformer.cli import outputs, standard_streams
@@ -54,6 +55,25 @@ def _train(flags: Namespace) -> None:
         for sample in results["samples"]:
             print(*(f"{name:<10} {sample[name]}" for name in ("source", "output", "reference")), "", sep="\n")
         print(summarize(results))
+    if config.data.task == "text":
+        _print_sample(flags, is_first_host())
+
+
+def _print_sample(flags: Namespace, should_print: bool) -> None:
+    from transformer.decoding.generation import generate
+    from transformer.decoding.translator import Translator
+
+    sampling = {"decode.method": "sample"}
+    translator = Translator.load(flags.workdir, sampling, flags.custom.get("model"))  # Every host must take part.
+    if should_print:
+        log.info("A sample:")
+        _print_as_it_comes(generate(translator, ""))
+
+
+def _print_as_it_comes(parts: Iterable[str]) -> None:
+    for text in parts:
+        print(text, end="", flush=True)
+    print()
 
 
 def _prepare_command(flags: Namespace, config: Config) -> str:
@@ -109,7 +129,8 @@ def _eval_run(flags: Namespace) -> dict[str, Any]:
         flags.overrides["data.tokenized"] = True
     if flags.bleu_tokenizer:
         flags.overrides["data.bleu_tokenizer"] = flags.bleu_tokenizer
-    load = functools.partial(Translator.load, overrides=flags.overrides, model=flags.custom.get("model"))
+    shared = {name: value for name, value in flags.overrides.items() if not name.endswith("_language")}
+    load = functools.partial(Translator.load, overrides=shared, model=flags.custom.get("model"))
     return score_run(
         _translator(flags),
         RunFolder(flags.workdir[0]),
@@ -152,19 +173,42 @@ def run_translate(flags: Namespace) -> None:
 
 def run_score(flags: Namespace) -> None:
     from transformer.evaluation import held_out
-    from transformer.evaluation.of_runs import pairs_to_score
+    from transformer.evaluation.of_runs import each_likelihood, texts_to_score
     from transformer.runs.folder import RunFolder
 
     standard_streams.check_output()
-    translator, pairs = pairs_to_score(_translator(flags), RunFolder(flags.workdir[0]), flags.test)
-    held_out.refuse_over_long(translator, pairs)
-    results = held_out.likelihoods(translator, pairs)
+    results = each_likelihood(*texts_to_score(_translator(flags), RunFolder(flags.workdir[0]), flags.test))
     perplexity = held_out.perplexity(results)
     if flags.json:
         print(json.dumps({"perplexity": perplexity, "pairs": [result._asdict() for result in results]}))
         return
     print(*(f"{result.log_prob:.4f}\t{result.tokens}" for result in results), sep="\n", flush=True)
     log.info(f"perplexity per subword: {perplexity:.3f}")
+
+
+def run_generate(flags: Namespace) -> None:
+    from transformer.decoding.generation import generate
+
+    standard_streams.check_output()
+    _print_as_it_comes(generate(_translator(flags), flags.prompt, flags.tokens))
+
+
+def run_rank(flags: Namespace) -> None:
+    from transformer.corpora.corpus import Corpus, prefer_working_folder
+    from transformer.data.entries import to_read
+    from transformer.runs.folder import RunFolder
+    from transformer.runs.ownership import corpora_of
+    from transformer.tools.ranking import write_preferences
+
+    if ".jsonl" not in os.path.basename(flags.output).lower():
+        raise UserError(f"--output={flags.output} will hold JSON Lines. End its name with .jsonl")
+    flags.overrides["decode.method"] = "sample"
+    translator = _translator(flags)
+    translator.check_n_best(translator.config.decode.samples)
+    corpus = Corpus(flags.input, prefer_working_folder(flags.input, to_read(translator.entries)))
+    kept = [*corpus.local_files(), *(file for run in flags.workdir for file in corpora_of(RunFolder(run)))]
+    with outputs.text_output(flags.output, kept) as output:
+        write_preferences(translator, corpus.pairs(), flags.custom.get("reward"), output)
 
 
 def run_attention(flags: Namespace) -> None:
@@ -229,6 +273,10 @@ def _translator(flags: Namespace) -> "Translator":
 
     _set_up_jax()
     translator = Translator.load(flags.workdir, flags.overrides, flags.custom.get("model"))
+    if vars(flags).get("shots") is not None:
+        from transformer.evaluation.of_runs import with_examples
+
+        translator = with_examples(translator, flags.examples, flags.shots)
     return translator.into(vars(flags).get("target_language"), vars(flags).get("corpus"))
 
 
@@ -247,6 +295,8 @@ COMMANDS = {
     "plan": run_plan,
     "eval": run_eval,
     "translate": run_translate,
+    "generate": run_generate,
+    "rank": run_rank,
     "score": run_score,
     "attention": run_attention,
     "export": run_export,

@@ -33,7 +33,7 @@ def _parser(has_config: bool = False) -> argparse.ArgumentParser:
         else:
             meaning = "a run folder" + ("" if name in _ONE_RUN else "; given several times, an ensemble")
             sub.add_argument("--workdir", required=needs == "run", action="append", help=meaning)
-            if name != "export":
+            if name not in ("export", "generate"):
                 sub.add_argument("--target_language", help="needed if the run translates into several")
                 sub.add_argument("--corpus", metavar="NAME", help="an entry of the run, whose languages and tags apply")
         return sub
@@ -70,7 +70,19 @@ def _parser(has_config: bool = False) -> argparse.ArgumentParser:
     translate.add_argument("--engine", choices=["jax", "ctranslate2"], default="jax", help="default: jax")
     translate.add_argument("--compute_type", choices=["float32", "int8"], help="for ctranslate2; default: float32")
 
-    score = command("score", "Print each pair's log-probability and subword count.", "run")
+    for sub in (evaluate, translate):
+        sub.add_argument("--examples", metavar="CORPUS", help="for a language model: pairs to show it in its prompt")
+        sub.add_argument("--shots", type=int, metavar="N", help="how many of them, from the first; default: 5")
+
+    generate = command("generate", "Continue a prompt, or fill in each [MASK] of it.", "run")
+    generate.add_argument("--prompt", default="", help="default: none")
+    generate.add_argument("--tokens", type=int, default=200, help="the most tokens to write; default: 200")
+
+    rank = command("rank", "Make preferences of a run's best and worst sample of each sentence, by chrF.", "run")
+    rank.add_argument("--input", required=True, metavar="CORPUS", help="sources, with their references")
+    rank.add_argument("--output", required=True, metavar="FILE", help="a .jsonl file")
+
+    score = command("score", "Print the log-probability and subword count of each pair, or each line.", "run")
     score.add_argument("--test", metavar="CORPUS", help="default: the run's test set")
     score.add_argument("--json", action="store_true", help="print one JSON object, with the perplexity")
 
@@ -86,7 +98,7 @@ def _parser(has_config: bool = False) -> argparse.ArgumentParser:
     export.add_argument("--format", required=True, choices=["ctranslate2", "huggingface"])
     export.add_argument("--output", required=True, metavar="DIR")
 
-    purpose = "Make a run folder from a published T5 or Marian model."
+    purpose = "Make a run folder from a published T5, Marian, GPT-2, LLaMA or BERT model."
     epilog = "It also takes the languages, data.prefix, data.test and decode.*, as in --config.data.target_language=fr"
     published = commands.add_parser("import", help=purpose, description=purpose, epilog=epilog, allow_abbrev=False)
     published.add_argument("--model", required=True, help="a name on the Hugging Face hub, or a folder")
@@ -126,9 +138,11 @@ def parse(arguments: Sequence[str], config: Any = None, custom: Mapping[str, Any
     flags = _parser(config is not None).parse_args(plain)
     if flags.command in _ONE_RUN and len(flags.workdir) > 1:
         raise UserError(f"{flags.command} takes one run, not an ensemble. Give --workdir once.")
+    if flags.command in ("translate", "eval"):
+        _settle_shots(flags, overrides)
     if flags.command == "translate":
         _check_engine(flags)
-    for name in ("text", "target"):
+    for name in ("text", "target", "prompt"):
         # This is how Python passes on bytes that are no text.
         if re.search("[\ud800-\udfff]", getattr(flags, name, None) or ""):
             raise UserError(f"--{name} is not UTF-8. Convert it, or set your terminal to UTF-8.")
@@ -136,7 +150,21 @@ def parse(arguments: Sequence[str], config: Any = None, custom: Mapping[str, Any
     return flags
 
 
+def _settle_shots(flags: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    """With examples, a language model translates into whatever language is asked for."""
+    if flags.examples and flags.shots is None:
+        flags.shots = 5
+    if flags.shots is None:
+        return
+    if flags.shots < 0 or (flags.shots and not flags.examples) or not flags.workdir:
+        raise UserError("--shots is a number of pairs, from 0, for a run's prompt. Give --workdir and --examples too.")
+    if flags.target_language:
+        overrides["data.target_language"] = flags.target_language
+
+
 def _check_engine(flags: argparse.Namespace) -> None:
+    if flags.engine == "ctranslate2" and flags.shots is not None:
+        raise UserError("examples are for the default engine. Leave out --engine.")
     if flags.engine == "jax" and flags.compute_type:
         raise UserError("--compute_type is for --engine=ctranslate2. Add that, or use --config.model.dtype")
     if flags.engine == "ctranslate2" and len(flags.workdir) > 1:

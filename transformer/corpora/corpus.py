@@ -18,8 +18,10 @@ from transformer.corpora.files import BOTH_SIDES, TABLES, read_one_file, read_tw
 from transformer.corpora.hub import HUB, HubFile, hub_files
 from transformer.corpora.labels import Languages, Reading
 from transformer.corpora.official_order import official_order
+from transformer.corpora.plain import holds_pairs
+from transformer.corpora.preferences import no_preferences, read_preferences, source_column
 from transformer.corpora.synthetic import SyntheticCorpus
-from transformer.corpora.text import COMPRESSIONS, Pair, format_of, open_binary
+from transformer.corpora.text import COMPRESSIONS, Pair, format_of, open_binary, refuse_pipe
 from transformer.corpora.tfds import TfdsCorpus
 from transformer.errors import UserError
 
@@ -50,6 +52,17 @@ class Files:
 
 
 @dataclass(frozen=True)
+class _Preferences(Files):
+    source_column: str
+
+    def pairs(self, dropped: Counter[str]) -> Iterator[Pair]:
+        return read_preferences(self.paths[0], self.reading, self.source_column, dropped)
+
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()} preferences"
+
+
+@dataclass(frozen=True)
 class _OnHub:
     """A file with both sides, which is downloaded when it is first read."""
 
@@ -69,7 +82,10 @@ class Corpus:
 
     def __init__(self, name: str, config: DataConfig) -> None:
         self.name = name
-        self._sources = [source for part in _split(name, "+", config) for source in _find_sources(part, config)]
+        find = _find_plain_text if config.is_plain_text else _find_sources
+        self._sources = [source for part in _split(name, "+", config) for source in find(part, config)]
+        if config.task == "preferences":
+            self._sources = [_as_preferences(source, name, config) for source in self._sources]
 
     def pairs(self, dropped: Counter[str] | None = None) -> Iterator[Pair]:
         """`dropped` counts the entries that are no pair, by their reason."""
@@ -127,7 +143,7 @@ def _split(name: str, separator: str, config: DataConfig) -> list[str]:
 def _find_sources(name: str, config: DataConfig) -> list[Source]:
     languages = config.source_language, config.target_language
     columns = config.source_column, config.target_column
-    if any(columns) and (not all(columns) or columns[0] == columns[1]):
+    if any(columns) and (not all(columns) or columns[0] == columns[1]) and config.task != "preferences":
         raise UserError(f"to read {name}, data.source_column and data.target_column must name two columns, or none.")
     reading = Reading(languages, columns, config.tables)
     if name.startswith("synthetic:"):
@@ -151,6 +167,31 @@ def _find_sources(name: str, config: DataConfig) -> list[Source]:
         raise UserError(f"both sides of {name} would be {name}.{languages[0]}. Name a table, or two files as in a,b")
     found = (_side_of(name, language, config) or _find_file(f"{name}.{language}", config) for language in languages)
     return [Files(tuple(found), reading)]
+
+
+def _find_plain_text(name: str, config: DataConfig) -> list[Source]:
+    if address := _hub_address(name, config):
+        paths = [file.path for file in hub_files(address)]
+    elif path := _existing_file(name, config):
+        paths = [path]
+    elif "," in name or name.startswith(("synthetic:", "tfds:")) or _side_of(name, config.source_language, config):
+        raise holds_pairs(name, "Join files of plain text with +")
+    else:
+        paths = _shards(name, config) or [_find_file(name, config)]
+    return [Files((path,), Reading(("", ""))) for path in paths]
+
+
+def _as_preferences(source: Source, name: str, config: DataConfig) -> Source:
+    """Dev and test may be ordinary pairs."""
+    if isinstance(source, _OnHub):
+        source = Files((source.file.path,), source.reading)
+    if isinstance(source, Files) and len(source.paths) == 1:
+        refuse_pipe(source.paths[0])
+        if column := source_column(source.paths[0], source.reading):
+            return _Preferences(source.paths, source.reading, column)
+    if name == config.train:
+        raise no_preferences(name)
+    return source
 
 
 def _tfds_or_parquet(name: str, config: DataConfig, languages: Languages) -> list[Source]:

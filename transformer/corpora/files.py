@@ -46,7 +46,7 @@ def read_one_file(path: epath.Path, reading: Reading, dropped: Counter[str]) -> 
     if suffix not in BOTH_SIDES:
         raise UserError(
             f"{path} has no suffix that holds both sides ({', '.join(BOTH_SIDES)}). Name such a file, a prefix, "
-            "or two files as in a.en,a.de. Unpack any archive first, and save a workbook as CSV."
+            "or two files as in a.en,a.de. Unpack any archive first, and save a workbook as CSV. " + table.IF_PLAIN_TEXT
         )
     if suffix == ".xml" and (root := markup.xml_root(path)) != "dataset":
         suffix = f".{root}"

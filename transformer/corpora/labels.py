@@ -32,6 +32,10 @@ _FILLERS = {"text", "sentence", "sentences", "segment", "phrase", "words"}
 _NOT_LANGUAGES = _ROLE_NAMES | _FILLERS | {"lang", "language"}
 
 
+class MissingColumns(UserError):
+    """A file lacks the columns that were named."""
+
+
 class Reading(NamedTuple):
     """What a reader is asked for."""
 
@@ -184,7 +188,9 @@ def pick_pairs(
     @functools.lru_cache(maxsize=1024)
     def columns_of(labels: tuple[str, ...]) -> tuple[str, str] | None:
         if is_named:
-            return reading.columns if set(reading.columns) <= set(labels) else None
+            spelled = {label.casefold(): label for label in labels}
+            source, target = (name if name in labels else spelled.get(name.casefold()) for name in reading.columns)
+            return (source, target) if source and target else None
         columns = find_columns(["" if label in ids else label for label in labels], languages, name)
         return columns and (labels[columns[0]], labels[columns[1]])
 
@@ -202,7 +208,7 @@ def pick_pairs(
         yield _checked(record[columns[0]], name, unit, number), _checked(record[columns[1]], name, unit, number)
     if others and not kept:
         cure = CHECK_COLUMNS if is_named else "Check the languages, or set data.source_column and data.target_column."
-        raise UserError(f"{name} has no entry with {wanted}: its labels are {', '.join(others):.100}. {cure}")
+        raise MissingColumns(f"{name} has no entry with {wanted}: its labels are {', '.join(others):.100}. {cure}")
     _warn_of_scripts(kept, languages, name)
 
 

@@ -96,3 +96,9 @@ def count_words(text: str, setting: str) -> float:
         if estimate > 1.5 * words:
             return estimate + len(re.findall(r"\w+", UNSPACED.sub(" ", text)))
     return words
+
+
+def in_english(setting: str) -> str:
+    """The name of a language, for a prompt."""
+    language = resolve(setting)
+    return str(Locale("en").languages.get(language.language or "", setting)) if language else setting

@@ -46,7 +46,8 @@ def add_header(reading: Reading) -> str:
 
 def _by_settings(sample: list[Row], reading: Reading, name: str) -> Layout:
     source, target = (column.strip().casefold() for column in reading.columns)
-    missing = UserError(f"{name} lacks the columns {labels.named(reading.columns)} in its first rows. {CHECK_COLUMNS}")
+    wanted = labels.named(reading.columns)
+    missing = labels.MissingColumns(f"{name} lacks the columns {wanted} in its first rows. {CHECK_COLUMNS}")
     if not (source.isdecimal() and target.isdecimal()):
         for number, cells in sample[:HEADER_WITHIN]:
             names = [cell.strip().strip('"').casefold() for cell in cells]

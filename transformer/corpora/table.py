@@ -15,6 +15,7 @@ from transformer.corpora.text import Pair, format_of, read_lines
 from transformer.errors import UserError
 
 SAMPLE_ROWS = 50
+IF_PLAIN_TEXT = "To learn from plain text, set data.task=text and model.family=decoder_only."
 _HEAD_LINES = 1000  # Enough for those rows.
 _NO_SEPARATOR = "\0"  # No text holds it.
 
@@ -140,9 +141,11 @@ def _body(
             continue
         is_pushed = ends_in_notes and len(cells) > widest and cells[last + 1].strip()
         if 0 < len(cells) <= last or is_pushed or any(map(str.strip, cells[layout.width :])):
+            is_plain = all(len(row) == 1 for _, row in sample)
             raise UserError(
                 f"{path}, line {number}: expected {layout.width} columns but found {len(cells)}. "
                 "Give every row all its cells, and put quotation marks around any cell that holds the separator."
+                + (f" {IF_PLAIN_TEXT}" if is_plain else "")
             )
         if cells == header:
             dropped["repeating the header"] += 1

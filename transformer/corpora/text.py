@@ -24,6 +24,18 @@ _ZIP_OR_OFFICE = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 Pair = tuple[str, str]
 
 
+class Chosen(str):
+    """The target of a preference. It goes wherever a target does, and carries the output that it was preferred to."""
+
+    rejected: str
+
+    @classmethod
+    def over(cls, chosen: str, rejected: str) -> "Chosen":
+        target = cls(chosen)
+        target.rejected = rejected
+        return target
+
+
 def format_of(path: epath.Path) -> str:
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in COMPRESSIONS]
     return suffixes[-1] if suffixes else ""

@@ -8,10 +8,9 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 
 import sentencepiece
-from babel import Locale
 
 from transformer.batch import END, PAD, START, UNKNOWN
-from transformer.corpora.languages import canonical, resolve
+from transformer.corpora.languages import canonical, in_english
 from transformer.corpora.text import fold_whitespace
 from transformer.data.entries import Entry
 from transformer.data.interface import BREAKS, UNKNOWN_MARK, Vocabulary, folded, no_subword
@@ -120,7 +119,7 @@ class ImportedTokenizer(Vocabulary):
         """T5's instruction, or the tag that a Marian model with several target languages needs."""
         source, target = entry.data.source_language, entry.data.target_language
         if self.is_t5:
-            return f"translate {_in_english(source)} to {_in_english(target)}:"
+            return f"translate {in_english(source)} to {in_english(target)}:"
         if len(self._language_tags) < 2:
             if entry.language_tag:
                 raise no_subword(entry.language_tag)
@@ -136,8 +135,3 @@ class ImportedTokenizer(Vocabulary):
 
     def _listed_tags(self) -> str:
         return " ".join(sorted(self._language_tags)) or "none"
-
-
-def _in_english(setting: str) -> str:
-    language = resolve(setting)
-    return str(Locale("en").languages.get(language.language or "", setting)) if language else setting

@@ -25,11 +25,18 @@ class Summary:
     """`prepared.json`. While the data is being prepared, it is also the point to go on from."""
 
     format_version: int = FORMAT_VERSION
-    tokenized: int = 0  # Pairs done, of those that passed the filters on text.
+    tokenized: int = 0  # Pairs done, of those that passed the filters on text. Or blocks of plain text.
     dropped: dict[str, int] = field(default_factory=dict)
     file_sizes: list[int] = field(default_factory=lambda: [0] * len(FILES))
     file_crcs: list[int] = field(default_factory=lambda: [0] * len(FILES))
     digest: str = ""  # Of the vocabulary and every token, however the text was stored.
+
+    def append(self, store: TokenStore, done: int, folder: Path, vocab_size: int) -> None:
+        """Adds a chunk to the files and records it, so that after a kill the preparation goes on from there."""
+        store.append_to(folder, vocab_size, self.file_sizes, self.file_crcs)
+        self.digest = hashlib.sha256(self.digest.encode() + store.tokens.astype("<u4").tobytes()).hexdigest()
+        self.tokenized += done
+        self.save(folder)
 
     def save(self, folder: Path) -> None:
         write_atomically(epath.Path(folder / SUMMARY), json.dumps(dataclasses.asdict(self), indent=1).encode())

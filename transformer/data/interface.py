@@ -9,6 +9,7 @@ from transformer.data.entries import Entry
 from transformer.errors import UserError
 
 UNKNOWN_MARK = "⍰"  # The unknown token, as text.
+LINE_BREAK = "<0x0A>"
 BREAKS = {f"<0x{byte:02X}>" for byte in b"\0\n\v\f\r\x1c\x1d\x1e"}
 
 
@@ -36,7 +37,7 @@ class Vocabulary(Protocol):
         """The tokens that start each source of an entry."""
 
     def files(self) -> dict[str, bytes]:
-        """The SentencePiece models that another runtime needs, by name."""
+        """What another runtime needs, by name."""
 
     def __hash__(self) -> int:
         return id(self)
@@ -47,6 +48,21 @@ class Vocabulary(Protocol):
     def encode_pairs(self, pairs: Sequence[Pair]) -> list[tuple[list[int], list[int]]]:
         sources, targets = zip(*pairs, strict=True)
         return list(zip(self.encode(sources), self.encode(targets, "target"), strict=True))
+
+    def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
+        """Plain text. A vocabulary for sentences folds the spaces of each line, and keeps line breaks if it can."""
+        line_break = [self.pieces.index(LINE_BREAK)] if LINE_BREAK in self.pieces else []
+        each = (self.encode(text.split("\n")) for text in texts)
+        return [first + [token for line in rest for token in (*line_break, *line)] for first, *rest in each]
+
+    def decode_text(self, tokens: Sequence[int]) -> str:
+        lines: list[list[int]] = [[]]
+        for token in tokens:
+            if self.pieces[token] == LINE_BREAK:
+                lines.append([])
+            else:
+                lines[-1].append(token)
+        return "\n".join(map(self.decode, lines))
 
     def digest(self) -> str:
         """Identifies the vocabulary, whichever version of SentencePiece stored it."""

@@ -27,11 +27,9 @@ def with_letters_of(audits: Iterable[Audit], tokenizer: Vocabulary) -> Vocabular
     letters = [character for character in sources | targets if unicodedata.category(character)[0] in "LM"]
     lacking = _lacking(tokenizer, [letter for letter in letters if letter in sources], "source")
     lacking += _lacking(tokenizer, [*(letter for letter in letters if letter in targets), *targets - sources], "target")
-    if not lacking:
-        return tokenizer
-    grown = tokenizer.with_characters(lacking)
-    new = grown.pieces[len(tokenizer) :]
-    log.info(f"The vocabulary gains {len(new):,} characters, such as: {' '.join(new[:_SHOWN])}")
+    grown = tokenizer.with_characters(lacking) if lacking else tokenizer
+    if new := grown.pieces[len(tokenizer) :]:
+        log.info(f"The vocabulary gains {len(new):,} characters, such as: {' '.join(new[:_SHOWN])}")
     return grown
 
 

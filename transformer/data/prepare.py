@@ -1,5 +1,6 @@
 """Turns one training corpus into a token store, once for all runs with the same data settings."""
 
+import abc
 import functools
 import hashlib
 import itertools
@@ -11,11 +12,14 @@ from pathlib import Path
 
 from etils import epath
 
+from transformer.batch import END
+from transformer.config import DataConfig
+from transformer.corpora.text import Chosen, Pair
 from transformer.data import cache
 from transformer.data.integrity import PROVENANCE, SUMMARY, TOKENIZER, Summary, damaged_file, write_tokenizer
 from transformer.data.interface import Vocabulary
 from transformer.data.reading import ODD_TEXT, READING_CODE
-from transformer.data.store import FILES, TokenStore
+from transformer.data.store import FILES, TokenPair, TokenStore
 from transformer.data.tokenizer import Tokenizer
 from transformer.data.training_text import TrainingText
 from transformer.data.vocabulary import train_vocabulary, uniform_sample
@@ -38,27 +42,23 @@ class Prepared:
     dropped: dict[str, int]  # Pairs, by the reason.
 
 
-class DataCache:
-    """The prepared data of one corpus. Without a `tokenizer`, it trains one on that corpus."""
+class DataCache(abc.ABC):
+    """The prepared data of one corpus, on this host and in any bucket."""
 
-    def __init__(self, text: TrainingText, tokenizer: Vocabulary | None) -> None:
-        self._text = text
-        self._splits = text.splits
-        self._config = text.config
-        self._tokenizer = tokenizer
+    def __init__(self, name: str, config: DataConfig, tokenizer: Vocabulary | None) -> None:
+        self._name, self._config, self._tokenizer = name, config, tokenizer
 
-    @functools.cached_property
-    def folder(self) -> Path:
-        settings = [getattr(self._config, name) for name in _SHAPING_SETTINGS]
-        identity = [cache.FORMAT_VERSION, self._splits.corpus.fingerprint(), settings]
-        if self._splits.sizes or self._tokenizer:
-            identity += [self._splits.sizes, self._tokenizer and hashlib.sha256(self._tokenizer.model).hexdigest()]
-        identity += self._splits.identity() + self._text.identity()
-        cut = self._tokenizer and self._tokenizer.encode_pairs([ODD_TEXT])
-        folders = [
-            cache.local_folder(self._config, name) for name in ([identity, self._text.audit.reading, cut], identity)
-        ]
-        return next(filter(self._exists, folders), folders[0])  # The second has no record of how it was read.
+    @property
+    @abc.abstractmethod
+    def folder(self) -> Path: ...
+
+    @abc.abstractmethod
+    def _vocabulary(self) -> Vocabulary:
+        """For a preparation that starts."""
+
+    @abc.abstractmethod
+    def _tokenize(self, tokenizer: Vocabulary, folder: Path) -> None:
+        """Goes on from what the folder's summary records as done."""
 
     def is_ready(self) -> bool:
         return self._exists(self.folder)
@@ -115,15 +115,13 @@ class DataCache:
         return not name
 
     def _prepare(self, partial: Path) -> None:
-        if self._text.code != READING_CODE:
-            raise UserError("this run's data is damaged, and its reader has changed. Run again to prepare it anew.")
-        log.info(f"Preparing {self._splits.corpus.name} in {self.folder}")
+        log.info(f"Preparing {self._name} in {self.folder}")
         if not self._can_go_on(partial):
             _empty(partial)
-            tokenizer = self._tokenizer or train_vocabulary(uniform_sample(self._text), self._config)
+            tokenizer = self._vocabulary()
             write_tokenizer(partial, tokenizer)
             Summary(digest=tokenizer.digest()).save(partial)
-        _tokenize(self._text, self._tokenizer_in(partial), partial)
+        self._tokenize(self._tokenizer_in(partial), partial)
         if name := damaged_file(partial, self._tokenizer):  # Where the file system has no locks.
             raise UserError(f"{partial / name} changed while it was written. Run again, with one launch at a time.")
 
@@ -135,27 +133,59 @@ class DataCache:
         return not name
 
 
-def _tokenize(text: TrainingText, tokenizer: Vocabulary, folder: Path) -> None:
-    """Records each chunk as done, so that after a kill it goes on from there."""
-    summary = Summary.load(folder)
-    max_length = text.config.max_length
-    too_long = f"over data.max_length={max_length}"
-    filtered: Counter[str] = Counter()
-    pairs = itertools.islice(text.pairs(filtered), summary.tokenized, None)
-    with progress_bar("Tokenizing", "pairs", total=text.count(), initial=summary.tokenized) as bar:
-        while chunk := list(itertools.islice(pairs, CHUNK_PAIRS)):
-            store = TokenStore.of([pair for pair in tokenizer.encode_pairs(chunk) if max(map(len, pair)) < max_length])
-            store.append_to(folder, len(tokenizer), summary.file_sizes, summary.file_crcs)
-            summary.digest = hashlib.sha256(summary.digest.encode() + store.tokens.astype("<u4").tobytes()).hexdigest()
-            summary.tokenized += len(chunk)
-            summary.dropped[too_long] = summary.dropped.get(too_long, 0) + len(chunk) - len(store)
-            summary.save(folder)
-            bar.update(len(chunk))
-    summary.dropped = dict(filtered) | summary.dropped
-    summary.save(folder)
-    if not any(summary.file_sizes):
-        shutil.rmtree(folder)
-        raise text.nothing_left(summary.dropped)
+class PairCache(DataCache):
+    """Without a `tokenizer`, it trains one on its corpus."""
+
+    def __init__(self, text: TrainingText, tokenizer: Vocabulary | None) -> None:
+        super().__init__(text.splits.corpus.name, text.config, tokenizer)
+        self._text, self._splits = text, text.splits
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        settings = [getattr(self._config, name) for name in _SHAPING_SETTINGS]
+        identity = [cache.FORMAT_VERSION, self._splits.corpus.fingerprint(), settings]
+        if self._splits.sizes or self._tokenizer:
+            identity += [self._splits.sizes, self._tokenizer and hashlib.sha256(self._tokenizer.model).hexdigest()]
+        identity += self._splits.identity() + self._text.identity()
+        cut = self._tokenizer and self._tokenizer.encode_pairs([ODD_TEXT])
+        folders = [
+            cache.local_folder(self._config, name) for name in ([identity, self._text.audit.reading, cut], identity)
+        ]
+        return next(filter(self._exists, folders), folders[0])  # The second has no record of how it was read.
+
+    def _prepare(self, partial: Path) -> None:
+        if self._text.code != READING_CODE:
+            raise UserError("this run's data is damaged, and its reader has changed. Run again to prepare it anew.")
+        super()._prepare(partial)
+
+    def _vocabulary(self) -> Vocabulary:
+        return self._tokenizer or train_vocabulary(uniform_sample(self._text), self._config)
+
+    def _tokenize(self, tokenizer: Vocabulary, folder: Path) -> None:
+        text, summary = self._text, Summary.load(folder)
+        too_long = f"over data.max_length={self._config.max_length}"
+        filtered: Counter[str] = Counter()
+        pairs = itertools.islice(text.pairs(filtered), summary.tokenized, None)
+        with progress_bar("Tokenizing", "pairs", total=text.count(), initial=summary.tokenized) as bar:
+            while chunk := list(itertools.islice(pairs, CHUNK_PAIRS)):
+                store = TokenStore.of(self._fitting(chunk, tokenizer))
+                summary.dropped[too_long] = summary.dropped.get(too_long, 0) + len(chunk) - len(store)
+                summary.append(store, len(chunk), folder, len(tokenizer))
+                bar.update(len(chunk))
+        summary.dropped = dict(filtered) | summary.dropped
+        summary.save(folder)
+        if not any(summary.file_sizes):
+            shutil.rmtree(folder)
+            raise text.nothing_left(summary.dropped)
+
+    def _fitting(self, pairs: list[Pair], tokenizer: Vocabulary) -> list[TokenPair]:
+        """A preference's two outputs are stored as one target, with the end token between them."""
+        most, encoded = self._config.max_length, tokenizer.encode_pairs(pairs)
+        if self._config.task != "preferences":
+            return [pair for pair in encoded if max(map(len, pair)) < most]
+        rejected = tokenizer.encode([target.rejected for _, target in pairs if isinstance(target, Chosen)], "target")
+        triples = ((*pair, other) for pair, other in zip(encoded, rejected, strict=True))
+        return [(triple[0], [*triple[1], END, *triple[2]]) for triple in triples if max(map(len, triple)) < most]
 
 
 def _empty(folder: Path) -> None:

@@ -22,12 +22,13 @@ from transformer.data.interface import Vocabulary
 from transformer.data.keys import pairs_holding, probes_found, probes_of
 from transformer.data.letters import with_letters_of
 from transformer.data.mixture import Component, Mixture
-from transformer.data.prepare import DataCache, Prepared
+from transformer.data.prepare import PairCache, Prepared
 from transformer.data.seen import Past
 from transformer.data.splits import Splits, reasons
 from transformer.data.tokenizer_file import read_tokenizer
 from transformer.data.training_text import TrainingText
-from transformer.data.vocabulary import SharedVocabulary
+from transformer.data.vocabulary import VocabularyCache, shared_vocabulary
+from transformer.data.windows import Windows
 from transformer.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ class RunData:
     keys: list[np.ndarray]  # Of each corpus that is trained on.
     past: Past  # For the launches after this one.
 
-    def batches(self, batch_tokens: int, seed: int) -> Batches:
+    def batches(self, batch_tokens: int, seed: int) -> Batches | Windows:
+        if self.config.is_plain_text:
+            return Windows(self.components, self.config, self.tokenizer, batch_tokens, seed)
         if not self.config.corpora and not self.components[0].tags:
             return Batches(self.components[0].store, batch_tokens, self.config.row_length, seed)
         return Mixture(self.components, batch_tokens, self.config.row_length, seed)
@@ -131,15 +134,15 @@ class Corpora:
             for entry in self._trained
         }
 
-    def _shared_vocabulary(self) -> SharedVocabulary | None:
+    def _shared_vocabulary(self) -> VocabularyCache | None:
         """A lone corpus keeps its vocabulary in its own folder."""
         if self._given or not self._config.corpora:
             return None
         texts = [self._texts[entry.name] for entry in self._trained if entry.weight]
-        return SharedVocabulary(self._config, texts, self._tags)
+        return shared_vocabulary(self._config, texts, self._tags)
 
-    def _caches(self, tokenizer: Vocabulary | None) -> list[DataCache]:
-        return [DataCache(self._texts[entry.name], tokenizer) for entry in self._trained]
+    def _caches(self, tokenizer: Vocabulary | None) -> list[PairCache]:
+        return [PairCache(self._texts[entry.name], tokenizer) for entry in self._trained]
 
     def _digest(self, prepared: Sequence[Prepared]) -> str:
         if not self._config.corpora:

@@ -10,7 +10,7 @@ from etils import epath
 
 from transformer.corpora.text import Pair
 from transformer.data.interface import Vocabulary
-from transformer.data.keys import NO_PAIRS, probes_found, probes_of
+from transformer.data.keys import NO_PAIRS, keys_of, probes_found, probes_of
 from transformer.data.reading import READING_CODE
 from transformer.errors import UserError
 from transformer.system.files import write_atomically
@@ -37,9 +37,10 @@ class Seen:
     def is_known(self) -> bool:
         return (self._folder / _LEFT_OUT).exists()
 
-    def count(self, pairs: Sequence[Pair]) -> int | None:
-        """How many of them the weights have trained on, if the run has that on record."""
-        return int(probes_found(probes_of(pairs), self._corpora()).sum()) if self.is_known() else None
+    def count(self, pairs: Sequence[Pair], shown: Sequence[Pair] = ()) -> int | None:
+        """How many of them the weights have trained on, or are `shown` in a prompt. None if nobody can tell."""
+        count = int(probes_found(probes_of(pairs), [keys_of(shown), *self._corpora()]).sum())
+        return count if count or self.is_known() else None
 
     def for_a_child(self) -> Past:
         return Past(np.concatenate([NO_PAIRS, *self._corpora()]))

@@ -6,16 +6,16 @@ import re
 import numpy as np
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
-from transformer.data.imported_tokenizer import ImportedTokenizer
 from transformer.data.interface import Vocabulary
+from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
 
 
 class SubwordDropout:
     def __init__(self, tokenizer: Vocabulary, rate: float) -> None:
-        model = None if isinstance(tokenizer, ImportedTokenizer) else ModelProto.FromString(tokenizer.model)
+        model = ModelProto.FromString(tokenizer.model) if isinstance(tokenizer, Tokenizer) else None
         if model is None or model.trainer_spec.model_type != TrainerSpec.BPE:
-            raise UserError("data.subword_dropout skips merges of BPE, and this vocabulary has none. Set it to 0.")
+            raise UserError("data.subword_dropout needs a BPE vocabulary of SentencePiece. Set it to 0.")
         self._rate, self._pieces = rate, tokenizer.pieces
         self._tokens = {piece: token for token, piece in enumerate(tokenizer.pieces)}
         self._scores = {p.piece: p.score for p in model.pieces if p.type == ModelProto.SentencePiece.NORMAL}

@@ -1,8 +1,9 @@
-"""Opens a stored vocabulary of either kind."""
+"""Opens a stored vocabulary of any kind."""
 
 from transformer.corpora.text import open_binary
 from transformer.data.imported_tokenizer import ImportedTokenizer
 from transformer.data.interface import Vocabulary
+from transformer.data.json_tokenizer import JsonTokenizer
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
 from transformer.system.faults import is_transient
@@ -12,8 +13,9 @@ _MAX_MODEL_BYTES = 2**27
 
 def tokenizer_from(model: bytes) -> Vocabulary:
     """The inverse of `Vocabulary.model`."""
-    is_zip_file = model.startswith(b"PK")  # No SentencePiece model begins like that.
-    return ImportedTokenizer(model) if is_zip_file else Tokenizer(model)
+    if model.startswith(b"PK"):  # A zip file. No SentencePiece model begins like this, or like JSON.
+        return ImportedTokenizer(model)
+    return JsonTokenizer(model) if model.startswith(b"{") else Tokenizer(model)
 
 
 def read_tokenizer(path: str) -> Vocabulary:

@@ -1,27 +1,20 @@
 """The pairs of one corpus that a model trains on: those that pass the filters, less what the audit takes out."""
 
-import errno
 import functools
 import hashlib
-import logging
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-from etils import epath
 
 from transformer.corpora.text import Pair
-from transformer.data import cache
 from transformer.data.audit import Audit, audit, refuse_swapped_sides
+from transformer.data.audit_cache import AuditCache
 from transformer.data.keys import pairs_holding
 from transformer.data.splits import Splits, reasons
 from transformer.data.visible import as_source, as_target
 from transformer.errors import UserError
-from transformer.system.files import write_atomically
 from transformer.system.progress_bar import progress_bar
-
-log = logging.getLogger(__name__)
 
 _AUDITED_UNDER = (
     "source_language",
@@ -78,28 +71,22 @@ class TrainingText:
         )
 
     def is_audited(self) -> bool:
-        return any(path.exists() for path in self._audit_files)
+        return self._audits.is_ready()
 
     @functools.cached_property
     def audit(self) -> Audit:
-        """It is kept in the cache, so that a launch need not read the corpus."""
-        found = next(filter(None, map(_stored, self._audit_files)), None)
-        if found is None:
-            refuse_swapped_sides(self.splits.corpus, self.config)
-            pairs = progress_bar("Auditing", "pairs", self.splits.corpus.pairs())
-            found = audit(pairs, self.config, self.splits.why_dropped)
-        for path in self._audit_files:
-            if not path.exists():
-                _store(found, path)
-        return found
+        return self._audits.load(self._new_audit)
+
+    def _new_audit(self) -> Audit:
+        refuse_swapped_sides(self.splits.corpus, self.config)
+        pairs = progress_bar("Auditing", "pairs", self.splits.corpus.pairs())
+        return audit(pairs, self.config, self.splits.why_dropped)
 
     @functools.cached_property
-    def _audit_files(self) -> list[epath.Path]:
-        """On this host, and then in any bucket."""
+    def _audits(self) -> AuditCache:
         settings = [getattr(self.config, name) for name in _AUDITED_UNDER]
         identity = [self.splits.corpus.fingerprint(), settings, self.splits.sizes, self.splits.identity(), self.code]
-        local = cache.local_folder(self.config, identity, "audits").with_suffix(".npz")
-        return [epath.Path(path) for path in (local, cache.in_bucket(self.config, local)) if path]
+        return AuditCache(self.config, identity)
 
     @functools.cached_property
     def _taken_out(self) -> dict[str, np.ndarray]:
@@ -112,22 +99,3 @@ class TrainingText:
     @functools.cached_property
     def _is_kept(self) -> np.ndarray:
         return ~np.logical_or.reduce(list(self._taken_out.values()))
-
-
-def _stored(path: epath.Path) -> Audit | None:
-    if not path.exists():
-        return None
-    try:
-        return Audit.from_bytes(path.read_bytes())
-    except (zipfile.BadZipFile, EOFError, ValueError, LookupError, TypeError):
-        log.warning(f"{path} is damaged, so the text is audited again.")
-        path.unlink(missing_ok=True)
-        return None
-
-
-def _store(found: Audit, path: epath.Path) -> None:
-    try:
-        write_atomically(path, found.to_bytes())
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EROFS):  # Prepared data may be shared read-only.
-            raise

@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 from transformer.config import DataConfig
+from transformer.corpora.text import Chosen
 
 # Controls, the soft hyphen, the zero-width space, direction marks, and the word joiner. The joiners ZWJ and ZWNJ and
 # the variation selectors are not among them, because they change how letters and emoji look.
@@ -24,4 +25,7 @@ def as_source(text: str, config: DataConfig) -> str:
 
 def as_target(text: str, config: DataConfig) -> str:
     """As the model learns to write it. A reference is never changed."""
-    return text.replace("’", "'") if config.fold_apostrophes else text
+    if not config.fold_apostrophes:
+        return text
+    folded = text.replace("’", "'")
+    return Chosen.over(folded, as_target(text.rejected, config)) if isinstance(text, Chosen) else folded

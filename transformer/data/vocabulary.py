@@ -1,11 +1,9 @@
 """Trains the vocabulary on a sample of the training text. The sample does not depend on the run's seed."""
 
-import functools
 import logging
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from etils import epath
 
@@ -15,6 +13,7 @@ from transformer.data.entries import shares
 from transformer.data.integrity import PROVENANCE, TOKENIZER, is_recorded_tokenizer, write_tokenizer
 from transformer.data.interface import Vocabulary
 from transformer.data.tokenizer import Tokenizer
+from transformer.data.tokenizer_file import tokenizer_from
 from transformer.data.training_text import TrainingText
 from transformer.system.progress_bar import progress_bar
 
@@ -63,16 +62,31 @@ def _sample(text: TrainingText, size: int, quota: int) -> Iterator[str]:
         yield from pair * times
 
 
-class SharedVocabulary:
-    """The one vocabulary of the entries of `data.corpora`. It has a folder of its own, beside their token stores."""
+def shared_vocabulary(config: DataConfig, corpora: Sequence[TrainingText], tags: Sequence[str]) -> "VocabularyCache":
+    """The one vocabulary of the entries of `data.corpora`."""
+    tags = sorted(set(tags))
+    texts = []
+    for text in corpora:
+        splits, settings = text.splits, [getattr(text.config, name) for name in _SETTINGS_OF_EACH]
+        texts.append([splits.corpus.fingerprint(), splits.sizes, settings, *text.identity(), text.audit.reading])
+    return VocabularyCache(
+        config, texts, tags, lambda: train_vocabulary(balanced_sample(corpora, config), config, tags)
+    )
 
-    def __init__(self, config: DataConfig, corpora: Sequence[TrainingText], tags: Sequence[str]) -> None:
-        self._config = config
-        self._corpora = corpora
-        self._tags = sorted(set(tags))
+
+class VocabularyCache:
+    """A vocabulary in a folder of its own, beside the token stores. `texts` identifies what `train` reads."""
+
+    def __init__(self, config: DataConfig, texts: object, tags: Sequence[str], train: Callable[[], Vocabulary]) -> None:
+        identity = [cache.FORMAT_VERSION, texts, tags, config.vocab_size, config.vocab_sample, config.temperature]
+        self._train = train
+        self._local_folder = cache.local_folder(config, identity)
+        # The file is small, so a bucket's is read where it is.
+        self._folder = cache.in_bucket(config, self._local_folder) or epath.Path(self._local_folder)
 
     def stored(self) -> Vocabulary | None:
-        return Tokenizer((self._folder / TOKENIZER).read_bytes()) if is_recorded_tokenizer(self._folder) else None
+        is_whole = is_recorded_tokenizer(self._folder)
+        return tokenizer_from((self._folder / TOKENIZER).read_bytes()) if is_whole else None
 
     def load(self) -> Vocabulary:
         if tokenizer := self.stored():
@@ -83,24 +97,7 @@ class SharedVocabulary:
     def _create(self) -> Vocabulary:
         if (self._folder / PROVENANCE).exists():
             log.warning(f"{self._folder / TOKENIZER} is damaged, so the vocabulary is trained again.")
-        tokenizer = train_vocabulary(balanced_sample(self._corpora, self._config), self._config, self._tags)
+        tokenizer = self._train()
         self._folder.mkdir(parents=True, exist_ok=True)
         write_tokenizer(self._folder, tokenizer)
         return tokenizer
-
-    @functools.cached_property
-    def _local_folder(self) -> Path:
-        config = self._config
-        texts = []
-        for text in self._corpora:
-            settings = [getattr(text.config, name) for name in _SETTINGS_OF_EACH]
-            texts.append(
-                [text.splits.corpus.fingerprint(), text.splits.sizes, settings, *text.identity(), text.audit.reading]
-            )
-        identity = [cache.FORMAT_VERSION, texts, self._tags, config.vocab_size, config.vocab_sample, config.temperature]
-        return cache.local_folder(config, identity)
-
-    @property
-    def _folder(self) -> epath.Path:
-        """The file is small, so a bucket's is read where it is."""
-        return cache.in_bucket(self._config, self._local_folder) or epath.Path(self._local_folder)

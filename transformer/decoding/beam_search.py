@@ -25,6 +25,7 @@ class Sources(NamedTuple):
     limits: Int[Array, " b"]  # The most tokens that each output may have.
     sample_keys: UInt32[Array, " b"]
     prefixes: Int[Array, "b t"] | None  # What each output must start with, then padding.
+    starts: Any = START  # [b]: what the model reads before each output.
 
 
 class Beams(NamedTuple):
@@ -52,9 +53,10 @@ class Beams(NamedTuple):
         """Rows that are neither done nor out of room."""
         return ~self.done & (self.position < self.tokens.shape[-1])
 
-    def last_tokens(self) -> Int[Array, "b beams"]:
+    def last_tokens(self, starts: ArrayLike) -> Int[Array, "b beams"]:
         position = self.position[:, None]
-        return jnp.where(position == 0, START, jnp.take_along_axis(self.tokens, position[..., None] - 1, 2)[..., 0])
+        written = jnp.take_along_axis(self.tokens, position[..., None] - 1, 2)[..., 0]
+        return jnp.where(position == 0, jnp.reshape(starts, (-1, 1)), written)
 
 
 class SearchState(NamedTuple):
@@ -71,6 +73,7 @@ class Search:
     config: DecodeConfig
     n_best: int
     never_written: tuple[int, ...]
+    endings: tuple[int, ...] = (END,)  # The tokens that finish an output.
 
     def start(self, variables: Sequence[Any], sources: Sources, length: int) -> SearchState:
         beam_size = self.config.beam_size
@@ -85,7 +88,7 @@ class Search:
 
     def step(self, variables: Sequence[Any], state: SearchState) -> SearchState:
         beams = state.beams
-        inputs = beams.last_tokens(), beams.position, beams.lineage
+        inputs = beams.last_tokens(state.sources.starts), beams.position, beams.lineage
         steps = [
             model.apply(weights, cache, *inputs, method="decode_step", mutable="intermediates")
             for model, weights, cache in zip(self.models, variables, state.caches, strict=True)
@@ -95,7 +98,7 @@ class Search:
         if len(logits) > 1:
             logits = (mean_probability([jax.nn.log_softmax(of_one) for of_one in logits]),)
         attention = coverage.mean_attention(sown) if self.config.uses_coverage else None
-        beams = extend(beams, self.candidates(state, logits[0]), self.config, attention)
+        beams = extend(beams, self.candidates(state, logits[0]), self.config, self.endings, attention)
         return SearchState(state.sources, beams, list(caches))
 
     def candidates(self, state: SearchState, logits: Float[Array, "b beams v"]) -> Candidates:
@@ -118,7 +121,11 @@ class Search:
 
 
 def extend(
-    beams: Beams, candidates: Candidates, config: DecodeConfig, attention: Float[Array, "b beams s"] | None = None
+    beams: Beams,
+    candidates: Candidates,
+    config: DecodeConfig,
+    endings: Sequence[int],
+    attention: Float[Array, "b beams s"] | None = None,
 ) -> Beams:
     """Adds one token to every active row. `attention` is what each live hypothesis gave the source at this step."""
     log_probs, parents, words = candidates
@@ -130,7 +137,7 @@ def extend(
     length = beams.position + 1
 
     # The likeliest candidates that do not end go on.
-    ends = (words == END) | (length == beams.limit)[:, None]
+    ends = jnp.isin(words, np.array(endings)) | (length == beams.limit)[:, None]
     live_log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), beam_size)
 
     # Those that end compete with those that ended before.

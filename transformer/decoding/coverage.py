@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float
 from transformer.errors import UserError
 from transformer.model.interface import attention_by_layer
 
+NEEDS_ATTENTION = "decode.coverage_penalty needs a model with attention to an encoder. Set it to 0."
+
 
 def start(real: Bool[Array, "b s"], beam_size: int) -> Float[Array, "b beams s"]:
     """Padding needs no attention."""
@@ -19,7 +21,7 @@ def mean_attention(sown_by_each_model: Sequence[Any]) -> Float[Array, "b beams s
     """Of the last layer, over its heads, and over the models that have attention."""
     by_model = [layers[-1] for sown in sown_by_each_model if (layers := attention_by_layer(sown, "cross"))]
     if not by_model:
-        raise UserError("decode.coverage_penalty needs a model with attention. Set it to 0.")
+        raise UserError(NEEDS_ATTENTION)
     return jnp.mean(jnp.stack([weights.astype(jnp.float32).mean(1) for weights in by_model]), 0)
 
 

@@ -16,6 +16,7 @@ from transformer.decoding.unknown import Masked, Masker, restored
 
 Tokens = list[int]
 _BEFORE_OPENING = re.compile("(?=[“‘（「『]|$)")
+_SPACES = "▁", "Ġ"  # As SentencePiece and byte-level BPE write one.
 _LINE_BREAKS = "\n\v\f\r\x1c\x1d\x1e\x85\u2028\u2029"
 
 
@@ -101,7 +102,7 @@ class Cutter:
         start, longest = 0, self._longest
         while len(source) - start > longest:
             cuts = range(start + longest, start + longest // 2, -1)
-            end = next((cut for cut in cuts if self._tokenizer.pieces[source[cut]].startswith("▁")), cuts[0])
+            end = next((cut for cut in cuts if self._tokenizer.pieces[source[cut]].startswith(_SPACES)), cuts[0])
             yield source[start:end]
             start = end
         if source:

@@ -122,12 +122,14 @@ def _fits(query: Query, length: int) -> bool:
 def _blank(rows: int, length: int, has_prefixes: bool) -> Any:
     zeros: Any = functools.partial(np.zeros, dtype=np.int32)
     prefixes = zeros((rows, length)) if has_prefixes else None
-    return Sources(zeros((rows, _source_length(length))), zeros(rows), zeros(rows, dtype=np.uint32), prefixes)
+    tokens = zeros((rows, _source_length(length)))
+    return Sources(tokens, zeros(rows), zeros(rows, dtype=np.uint32), prefixes, zeros(rows))
 
 
 def _fill(sources: Any, row: int, query: Query) -> None:
     sources.tokens[row, : len(query.source) + 1] = *query.source, END
     sources.limits[row] = query.limit
+    sources.starts[row] = query.start
     sources.sample_keys[row] = sample_key([*query.source, *query.prefix], query.draw)
     if query.prefix:
         sources.prefixes[row, : len(query.prefix)] = query.prefix

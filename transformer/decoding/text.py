@@ -14,6 +14,7 @@ from transformer.decoding.consensus import by_consensus
 from transformer.decoding.notices import Notices, warn_if_cut
 from transformer.decoding.parts import Cutter, Line
 from transformer.decoding.queries import Hypothesis, Query
+from transformer.decoding.task import check_task
 from transformer.errors import UserError
 from transformer.runs.folder import RunFolder
 
@@ -23,6 +24,7 @@ _OVERRIDABLE = (
     "model.dtype", "data.tokenized", "data.bleu_tokenizer", "data.source_column", "data.target_column",
     "data.clean_sources",
 )  # fmt: skip
+_LANGUAGES = "data.source_language", "data.target_language"  # Plain text has none, so examples may bring any.
 
 
 class Translation(NamedTuple):
@@ -31,6 +33,8 @@ class Translation(NamedTuple):
 
 
 class TextTranslator(abc.ABC):
+    examples: Sequence[Pair] = ()  # That a language model is shown before each source.
+
     def __init__(self, config: Config, tokenizer: Vocabulary, steps: Iterable[int], most_positions: int) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.steps = list(steps)  # The checkpoints behind the weights.
@@ -147,6 +151,7 @@ class TextTranslator(abc.ABC):
         return list(map(Translation, texts, (sum((part.score for part in way), 0.0) for way in ways)))
 
     def check_n_best(self, n: int) -> None:
+        check_task(self.config, "translate")
         decode = self.config.decode
         limits = {"beam": ("decode.beam_size", decode.beam_size), "mbr": ("decode.samples", decode.samples)}
         name, most = limits.get(decode.method, ("the limit on samples", MOST_SAMPLES))
@@ -156,10 +161,14 @@ class TextTranslator(abc.ABC):
 
 def config_to_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """A setting of `data` applies to every entry, even one that has its own."""
-    for name in overrides:
-        if not name.startswith("decode.") and name not in _OVERRIDABLE:
-            raise UserError(f"{name} is fixed by the run. Only decode.* and model.dtype can be changed here.")
     config = folder.config()
+    allowed = _OVERRIDABLE + (_LANGUAGES if config.data.task == "text" else ())
+    if {config.data.task, overrides.get("data.task")} <= {"translation", "preferences"}:  # It says how a test is read.
+        allowed += ("data.task",)
+    for name in overrides:
+        if not name.startswith("decode.") and name not in allowed:
+            raise UserError(f"{name} is fixed by the run. Only decode.* and model.dtype can be changed here.")
     of_data = {name.removeprefix("data."): value for name, value in overrides.items() if name.startswith("data.")}
+    of_data.pop("task", None)
     of_entries = {f"data.corpora.{entry}.{name}": of_data[name] for entry in config.data.corpora for name in of_data}
     return config.override({**overrides, **of_entries})

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from transformer.batch import END
 from transformer.config import Config, DecodeConfig
 from transformer.data.entries import entries_of
 from transformer.data.interface import Vocabulary
@@ -30,6 +31,8 @@ class Translator(TextTranslator):
 
     Several models are an ensemble: each next token has the mean of their probabilities.
     """
+
+    endings: tuple[int, ...] = (END,)
 
     def __init__(
         self,
@@ -87,8 +90,13 @@ class Translator(TextTranslator):
     def scheduler(self, config: DecodeConfig, n_best: int = 1) -> Scheduler:
         if not all(map(can_search, self.models)):
             raise UserError("this model has no decode_step, so it can score text but not write any.")
-        search = Search(self.models, config, n_best, tuple(self.tokenizer.never_written()))
+        search = Search(self.models, config, n_best, tuple(self.tokenizer.never_written()), self.endings)
         return Scheduler(search, self.variables, self.mesh)
+
+    @property
+    def context(self) -> int:
+        """The most tokens of plain text that it reads at once."""
+        return min(self.config.decode.max_length, *(model.config.row_positions for model in self.models))
 
 
 def _check_ensemble(first: RunFolder, other: RunFolder) -> None:
@@ -97,6 +105,8 @@ def _check_ensemble(first: RunFolder, other: RunFolder) -> None:
             f"{other.path} has another vocabulary than {first.path}, so they make no ensemble. "
             f"Train it with --config.data.tokenizer={first.tokenizer_file}"
         )
+    if len({run.config().data.is_plain_text and run.config().data.task for run in (first, other)}) > 1:
+        raise UserError(f"{other.path} has another data.task than {first.path}. Ensemble runs of one task.")
     ours, theirs = (_directions(folder) for folder in (first, other))
     if ours != theirs:
         raise UserError(f"{other.path} translates {theirs}, and {first.path} {ours}. Ensemble runs of one direction.")

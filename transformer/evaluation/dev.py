@@ -11,7 +11,7 @@ from transformer.config import Config
 from transformer.corpora.text import Pair
 from transformer.data.entries import PairsByEntry, joined
 from transformer.decoding.translator import Translator
-from transformer.evaluation import held_out, on_track
+from transformer.evaluation import held_out, on_track, plain_text
 from transformer.evaluation.custom import CustomScores, apply_scores
 from transformer.evaluation.of_runs import for_each_set
 from transformer.evaluation.scores import Scorer, bleu_label, references_digest
@@ -24,6 +24,7 @@ from transformer.system.hosts import is_first_host
 log = logging.getLogger(__name__)
 
 _TRIED_PER_HOST = 4
+_TRIED_CHARACTERS = 10_000
 _EXAMPLES = 5
 
 
@@ -60,6 +61,8 @@ class DevEvaluator:
     def try_out(self, params: Any) -> None:
         """Does at once, on a few sentences, what would otherwise first be tried hours in."""
         few = {name: pairs[: _TRIED_PER_HOST * jax.process_count()] for name, pairs in self._sets.items()}
+        if self._config.data.is_plain_text:
+            few = {name: [("", text[:_TRIED_CHARACTERS])] for name, [(_, text)] in few.items()}
         self._score(self._translator_of(params, 0), few, translates=True)
 
     def _score(
@@ -68,7 +71,10 @@ class DevEvaluator:
         """The mean over the entries and each entry's own, under the keys of `metrics.jsonl`, and the translations."""
 
         def of_one(translator: Translator, pairs: list[Pair]) -> tuple[dict[str, float], list[str]]:
+            if self._config.data.is_plain_text:
+                return plain_text.text_scores(translator, pairs[0][1]), []
             found = {"perplexity": held_out.perplexity(held_out.likelihoods(translator, pairs))}
+            found |= held_out.preference_scores(translator, pairs)
             if not translates or not can_search(translator.model):
                 return found, []
             scorer = Scorer.of(translator.entry.data)
@@ -80,12 +86,17 @@ class DevEvaluator:
 
         results = for_each_set(translator, sets, of_one)
         each = {name: found for name, (found, _) in results.items()}
-        metrics = {f"dev_{key}": statistics.fmean(own[key] for own in each.values()) for key in each[next(iter(each))]}
+        keys = dict.fromkeys(key for own in each.values() for key in own)
+        metrics = {f"dev_{key}": statistics.fmean(own[key] for own in each.values() if key in own) for key in keys}
         metrics |= {f"dev_{key}_{name}": own[key] for name, own in each.items() if name for key in own}
         return metrics, [line for _, outputs in results.values() for line in outputs]
 
     def _summary(self, metrics: dict[str, float]) -> str:
         text = f"dev perplexity {metrics['dev_perplexity']:.2f}"
+        if "dev_loss" in metrics:
+            text = f"dev loss {metrics['dev_loss']:.4f}, {text}"
+        if "dev_preference_accuracy" in metrics:
+            text += f", dev preferences ranked rightly {metrics['dev_preference_accuracy']:.1%}"
         if "dev_sacrebleu" not in metrics:
             return text
         text += f", dev {bleu_label(self._config.data.tokenized)} {metrics['dev_sacrebleu']:.2f}"

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from transformer.batch import Batch
-from transformer.corpora.text import Pair, fold_whitespace
+from transformer.corpora.text import Chosen, Pair, fold_whitespace
 from transformer.data.batches import gather, single_pass
 from transformer.data.store import TokenStore
 from transformer.decoding.beam_search import mean_probability
@@ -32,7 +32,7 @@ _USUAL_LENGTH = 256
 
 class Likelihood(NamedTuple):
     log_prob: float
-    tokens: int  # With the end token.
+    tokens: int  # In a pair, with the end token.
 
 
 def translations(translator: Translator, pairs: Sequence[Pair], warn: bool = False) -> list[str]:
@@ -53,6 +53,15 @@ def likelihoods(translator: Translator, pairs: Sequence[Pair]) -> list[Likelihoo
     return [Likelihood(*result) for result in results]
 
 
+def preference_scores(translator: Translator, pairs: Sequence[Pair]) -> dict[str, float]:
+    """The share of preferences whose chosen output is the likelier. Ordinary pairs have none."""
+    both = [(source, output) for source, one in pairs if isinstance(one, Chosen) for output in (one, one.rejected)]
+    if not both:
+        return {}
+    log_probs = np.array([result.log_prob for result in likelihoods(translator, both)])
+    return {"preference_accuracy": float(np.mean(log_probs[::2] > log_probs[1::2]))}
+
+
 def refuse_over_long(translator: Translator, pairs: Sequence[Pair]) -> None:
     """For a caller that reports each pair's own log-probability, which `likelihoods` would cut."""
     for number, pair in enumerate(translator.encode_pairs(pairs), 1):
@@ -65,7 +74,7 @@ def refuse_over_long(translator: Translator, pairs: Sequence[Pair]) -> None:
 
 def perplexity(results: Sequence[Likelihood]) -> float:
     """Per subword."""
-    nats = -math.fsum(result.log_prob for result in results) / sum(result.tokens for result in results)
+    nats = -math.fsum(result.log_prob for result in results) / max(sum(result.tokens for result in results), 1)
     return math.exp(min(nats, 700))  # A float holds no more.
 
 
@@ -92,7 +101,7 @@ def _of_store(translator: Translator, store: TokenStore) -> list[tuple[float, in
     for rows, shape in single_pass(store, TOKENS_PER_DEVICE * mesh.size):
         batch = gather(store, rows, shape, np.arange(math.ceil(shape.rows / mesh.size) * mesh.size))
         log_probs = np.asarray(
-            _log_probs(translator.models, translator.variables, jax.device_put(batch, by_rows(mesh)))
+            batch_log_probs(translator.models, translator.variables, jax.device_put(batch, by_rows(mesh)))
         )
         row, column = np.nonzero(batch.labels)
         np.add.at(totals, rows[row, batch.target.segments[row, column] - 1], log_probs[row, column])
@@ -100,6 +109,6 @@ def _of_store(translator: Translator, store: TokenStore) -> list[tuple[float, in
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _log_probs(models: tuple[SequenceModel, ...], variables: list[Any], batch: Batch) -> Array:
+def batch_log_probs(models: tuple[SequenceModel, ...], variables: list[Any], batch: Batch) -> Array:
     each = [label_log_probs(model, weights, batch, CHUNKS) for model, weights in zip(models, variables, strict=True)]
     return mean_probability(each)

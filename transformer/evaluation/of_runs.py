@@ -1,28 +1,37 @@
 """Scores a run, or an ensemble of runs, on test sets. Each entry of `data.corpora` is scored alone."""
 
 import dataclasses
+import itertools
+import logging
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformer.corpora.corpus import prefer_working_folder
+from transformer.corpora.corpus import Corpus, prefer_working_folder
 from transformer.corpora.labels import base_language
 from transformer.corpora.references import read_matching
 from transformer.corpora.text import Pair
 from transformer.data.entries import PairsByEntry, joined, to_read
-from transformer.data.splits import read_whole
+from transformer.data.plain_corpora import long_lines
+from transformer.data.plain_text import read_test
+from transformer.decoding.few_shot import FewShotTranslator
+from transformer.decoding.task import check_task
 from transformer.decoding.translator import Translator
 from transformer.errors import UserError
-from transformer.evaluation import held_out, published, scores
+from transformer.evaluation import held_out, plain_text, published, scores
 from transformer.evaluation.custom import CustomScores, apply_scores
 from transformer.evaluation.of_files import further_references
 from transformer.evaluation.scores import Scorer
 from transformer.runs.folder import RunFolder
 from transformer.runs.manifest import newest_progress
 
+log = logging.getLogger(__name__)
+
 _AVERAGED = (
     "sacrebleu", "sacrebleu_interval", "chrf", "chrf_pp", "tokenized_bleu", "compound_split_bleu", "length_ratio",
+    "perplexity", "loss", "bits_per_byte", "preference_accuracy",
 )  # fmt: skip
+_SUMMED = "sentences", "blank_outputs", "bytes"
 
 
 def for_each_set(
@@ -57,7 +66,8 @@ def evaluate_sets(
     each = for_each_set(
         translator, sets, lambda own, pairs: _evaluate(own, pairs, more_references, baseline, custom_scores)
     )
-    seen = {name: folder.seen.count(pairs) for name, pairs in sets.items()}
+    sentences = long_lines if translator.config.data.is_plain_text else list
+    seen = {name: folder.seen.count(sentences(pairs), translator.examples) for name, pairs in sets.items()}
     each = {name: (lines, results | {"seen_in_training": seen[name]}) for name, (lines, results) in each.items()}
     outputs = [line for lines, _ in each.values() for line in lines]
     by_entry = {name: results for name, (_, results) in each.items()}
@@ -78,14 +88,21 @@ def _evaluate(
     baseline: Translator | str | None,
     custom_scores: CustomScores | None,
 ) -> tuple[list[str], dict[str, Any]]:
-    scorer = Scorer.of(translator.entry.data)
     references = [target for _, target in pairs]
+    if translator.config.data.is_plain_text:
+        if more or baseline:
+            raise UserError("plain text is scored by its loss alone. Leave out --reference and --baseline.")
+        facts = {"bytes": len(references[0].encode()), "references_digest": scores.references_digest(references)}
+        return [], plain_text.text_scores(translator, references[0]) | facts
+    scorer = Scorer.of(translator.entry.data)
     theirs = _baseline_outputs(baseline, translator, pairs) if baseline else []
     outputs = held_out.translations(translator, pairs, warn=True)
     results = scorer.score(outputs, references, more)
     if custom := apply_scores(custom_scores, outputs, references):
         results |= custom | {"custom_scores": list(custom)}
-    results["perplexity"] = held_out.perplexity(held_out.likelihoods(translator, pairs))
+    if not isinstance(translator, FewShotTranslator):  # That one has learned no likelihood of a bare pair.
+        results["perplexity"] = held_out.perplexity(held_out.likelihoods(translator, pairs))
+        results |= held_out.preference_scores(translator, pairs)
     if theirs:
         results |= scorer.paired_test(outputs, theirs, references, more)
     if len(translator.models) == 1:
@@ -114,18 +131,18 @@ def _baseline_outputs(baseline: Translator | str, ours: Translator, pairs: Seque
 
 def _means(each: Sequence[dict[str, Any]], pairs: Sequence[Pair]) -> dict[str, Any]:
     def mean(name: str) -> float | None:
-        values = [own[name] for own in each]
-        return None if None in values else statistics.fmean(values)
+        values = [own.get(name) for own in each]
+        return None if None in values else statistics.fmean(values)  # type: ignore[arg-type]
 
-    results: dict[str, Any] = {
-        name: mean(name) for name in (*_AVERAGED, "perplexity", *each[0].get("custom_scores", ()))
-    }
-    results |= {name: sum(own[name] for own in each) for name in ("sentences", "blank_outputs")}
-    for name in ("sacrebleu_signature", "chrf_signature", "chrf_pp_signature"):
+    first = each[0]
+    averaged = *_AVERAGED, *first.get("custom_scores", ())
+    results: dict[str, Any] = {name: mean(name) for name in averaged if name in first}
+    results |= {name: sum(own[name] for own in each) for name in _SUMMED if name in first}
+    for name in filter(first.get, ("sacrebleu_signature", "chrf_signature", "chrf_pp_signature")):
         results[name] = f"mean of {len(each)} test sets: " + "; ".join(dict.fromkeys(own[name] for own in each))
     seen = [own["seen_in_training"] for own in each]
     results["seen_in_training"] = None if None in seen else sum(seen)
-    results["tokenized"] = any(own["tokenized"] for own in each)
+    results["tokenized"] = any(own.get("tokenized") for own in each)
     return results | {"references_digest": scores.references_digest([target for _, target in pairs])}
 
 
@@ -152,18 +169,44 @@ def score_run(
 def sets_to_score(translator: Translator, folder: RunFolder, test: str | None) -> PairsByEntry:
     """The corpus `test`, looked up here first and then in the run's `data.dir`; or else the run's own test sets."""
     if test:
-        return {"": read_whole(test, prefer_working_folder(test, to_read(translator.entries)))}
-    chosen = {entry.name for entry in translator.entries}
-    sets = {name: pairs for name, pairs in folder.held_out_sets("test").items() if not name or name in chosen}
+        return {"": read_test(test, prefer_working_folder(test, to_read(translator.entries)))}
+    if isinstance(translator, FewShotTranslator):
+        raise UserError("a language model has no pairs of its own to translate. Name some with --test=CORPUS")
+    chosen, stored = {entry.name for entry in translator.entries}, folder.held_out_sets("test")
+    if not stored and translator.config.data.is_plain_text and (stored := folder.held_out_sets("dev")):
+        log.info("This run has no test text, so its dev text is scored.")
+    sets = {name: pairs for name, pairs in stored.items() if not name or name in chosen}
     if not sets:
         raise UserError(f"{folder.path} has no test set. Name one with --test=CORPUS")
     return sets
 
 
-def pairs_to_score(translator: Translator, folder: RunFolder, test: str | None) -> tuple[Translator, list[Pair]]:
-    """One set, and the translator for it."""
+def texts_to_score(translator: Translator, folder: RunFolder, test: str | None) -> tuple[Translator, list[Any]]:
+    """One set, as its pairs or its lines, and the translator for it."""
+    check_task(translator.config, "score")
     sets = sets_to_score(translator, folder, test)
     if len(sets) > 1:
         raise UserError(f"{folder.path} has the test sets {', '.join(sets)}. Choose one with --corpus")
     name, pairs = sets.popitem()
-    return translator.into(corpus=name or None), pairs
+    is_plain = translator.config.data.is_plain_text
+    return translator.into(corpus=name or None), pairs[0][1].removesuffix("\n").split("\n") if is_plain else pairs
+
+
+def each_likelihood(translator: Translator, texts: Sequence[Any]) -> list[held_out.Likelihood]:
+    """Of each pair, or of each line of plain text. None is cut."""
+    if isinstance(texts, str) or any(isinstance(one, str) != translator.config.data.is_plain_text for one in texts):
+        raise TypeError(f"Pass a list of {'lines' if translator.config.data.is_plain_text else 'pairs'}.")
+    if translator.config.data.is_plain_text:
+        return plain_text.line_likelihoods(translator, texts)
+    held_out.refuse_over_long(translator, texts)
+    return held_out.likelihoods(translator, texts)
+
+
+def with_examples(language_model: Translator, corpus: str | None, shots: int) -> Translator:
+    """The first pairs of `corpus` stand in each prompt."""
+    data = dataclasses.replace(language_model.entries[0].data, task="translation")
+    pairs = Corpus(corpus, prefer_working_folder(corpus, data)).pairs() if corpus else iter(())
+    examples = list(itertools.islice((pair for pair in pairs if all(map(str.strip, pair))), shots))
+    if len(examples) < shots:
+        raise UserError(f"--shots={shots} needs that many pairs, and --examples has {len(examples)}. Lower it.")
+    return FewShotTranslator(language_model, examples)

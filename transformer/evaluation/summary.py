@@ -10,11 +10,27 @@ def summarize(scores: dict[str, Any]) -> str:
     if len(corpora := scores.get("corpora", {})) < 2:
         return _of_one_set(scores)
     parts = [f"{name}\n{textwrap.indent(_of_one_set(own), '  ')}" for name, own in corpora.items()]
-    mean = f"mean {bleu_label(scores['tokenized'])}", f"{scores['sacrebleu']:.2f}", f"of the {len(corpora)} test sets"
+    label, name = ("loss", "loss") if "loss" in scores else (bleu_label(scores["tokenized"]), "sacrebleu")
+    mean = f"mean {label}", f"{scores[name]:.2f}", f"of the {len(corpora)} test sets"
     return "\n\n".join([*parts, "\n".join(_aligned([mean, *_cost(scores)]))])
 
 
+def _of_plain_text(scores: dict[str, Any]) -> str:
+    rows = [
+        ("bytes", f"{scores['bytes']:,}", f"text {scores['references_digest']}"),
+        ("loss", f"{scores['loss']:.4f}", "nats for each token that is predicted"),
+        ("perplexity", f"{scores['perplexity']:.2f}", "per token, so it depends on the vocabulary"),
+    ]
+    if "bits_per_byte" in scores:
+        rows.append(("bits a byte", f"{scores['bits_per_byte']:.4f}", "comparable between vocabularies"))
+    if seen := scores.get("seen_in_training"):
+        rows.append(("seen in training", f"{seen:,}", "of its long lines, so the loss is too low"))
+    return "\n".join(_aligned(rows + _cost(scores)))
+
+
 def _of_one_set(scores: dict[str, Any]) -> str:
+    if "loss" in scores:
+        return _of_plain_text(scores)
     bleu, interval = bleu_label(scores["tokenized"]), scores["sacrebleu_interval"]
     rows = [
         ("sentences", f"{scores['sentences']:,}", f"references {scores['references_digest']}"),
@@ -37,6 +53,8 @@ def _of_one_set(scores: dict[str, Any]) -> str:
         rows.append(("seen in training", f"{seen:,}", "of these sentences, so the scores are too high"))
     if "perplexity" in scores:
         rows.append(("perplexity", f"{scores['perplexity']:.2f}", "per subword, so it depends on the vocabulary"))
+    if "preference_accuracy" in scores:
+        rows.append(("ranked rightly", f"{scores['preference_accuracy']:.1%}", "the chosen output is the likelier"))
     if "p_value" in scores:
         rows.append((f"baseline {bleu}", f"{scores['baseline_sacrebleu']:.2f}", _verdict(scores)))
     return "\n".join(_aligned(rows + _cost(scores)) + (["", *_table_row(scores)] if "published" in scores else []))

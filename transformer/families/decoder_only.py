@@ -37,7 +37,7 @@ class DecoderOnly(Transformer):
         x, _ = self._read(source, target, noise_in(self, noise, target))
         of_source, of_target = jnp.split(self.decoder_norm(x), [source.tokens.shape[1]], axis=1)
         if self.config.source_loss:
-            chunks = count_chunks(*source.tokens.shape, _SOURCE_LOSS_CHUNK)
+            chunks = count_chunks(len(source.tokens), source.tokens.shape[1], _SOURCE_LOSS_CHUNK)
             log_probs = read_out_labels(of_source, self.readout(), source.tokens, product_dtype(self.config), chunks)
             self.sow("losses", "source_loss", -self.config.source_loss * log_probs.sum())
         return of_target

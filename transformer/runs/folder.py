@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from transformer.config import Config
-from transformer.corpora.text import Pair, align, read_lines
+from transformer.corpora.text import Chosen, Pair, align, read_lines
 from transformer.data.entries import PairsByEntry, joined
 from transformer.data.interface import Vocabulary
 from transformer.data.seen import Seen
@@ -89,6 +89,8 @@ class RunFolder:
 
     def held_out(self, split: str) -> list[Pair]:
         """The "dev" or "test" set, empty if the run has none. Those of several entries come one after another."""
+        if self.exact_text_file(split).exists():
+            return joined(self.held_out_sets(split))
         source, target = self.held_out_files(split)
         if not source.parent.exists():
             return []
@@ -96,6 +98,8 @@ class RunFolder:
         return upgrade.held_out(pairs, split, self.record())
 
     def held_out_sets(self, split: str) -> PairsByEntry:
+        if (path := self.exact_text_file(split)).exists():
+            return _read_exact_text(path)
         pairs, names = self.held_out(split), self.entry_names_file(split)
         if not (pairs and names.exists()):
             return {"": pairs} if pairs else {}
@@ -126,6 +130,10 @@ class RunFolder:
         )
         self.write(self.tokenizer_file, tokenizer.model)
         for split, sets in held_out.items():
+            if config.data.task != "translation":
+                self.write(self.exact_text_file(split), _as_exact_text(sets))
+                continue
+            self.exact_text_file(split).unlink(missing_ok=True)
             for side, path in enumerate(self.held_out_files(split)):
                 self.write_lines(path, [pair[side] for pair in joined(sets)])
             if any(sets):
@@ -141,7 +149,7 @@ class RunFolder:
         text, record = self.evaluation_files(split)
         self.write_lines(text, translations)
         lines = iter(translations)
-        for name, own in scores.get("corpora", {}).items():
+        for name, own in scores.get("corpora", {}).items() if translations else ():
             self.write_lines(self.entry_outputs / f"{name}.txt", list(itertools.islice(lines, own["sentences"])))
         self.write(record, json.dumps(scores | {"format_version": upgrade.FORMAT_VERSION}, indent=2).encode())
 
@@ -168,8 +176,29 @@ class RunFolder:
     def held_out_files(self, split: str) -> list[epath.Path]:
         return [self.path / "text" / f"{split}.{side}" for side in ("source", "target")]
 
+    def exact_text_file(self, split: str) -> epath.Path:
+        """In the place of those files, for what lines cannot hold: plain text and preferences."""
+        return self.path / "text" / f"{split}.json"
+
     def entry_names_file(self, split: str) -> epath.Path:
         return self.path / "text" / f"{split}.corpus"
 
 
 _NOT_SETTINGS = ("format_version", "run", "launches")
+
+
+def _as_exact_text(sets: PairsByEntry) -> bytes:
+    def record(source: str, target: str) -> list[str]:
+        return [source, target, target.rejected] if isinstance(target, Chosen) else [source, target]
+
+    return json.dumps({name: list(itertools.starmap(record, pairs)) for name, pairs in sets.items() if pairs}).encode()
+
+
+def _read_exact_text(path: epath.Path) -> PairsByEntry:
+    def pair(source: str, target: str, rejected: str | None = None) -> Pair:
+        return source, target if rejected is None else Chosen.over(target, rejected)
+
+    try:
+        return {name: list(itertools.starmap(pair, own)) for name, own in json.loads(path.read_bytes()).items()}
+    except (ValueError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged. Launch the run's training again, which writes it anew.") from None

@@ -6,9 +6,10 @@ from typing import Any
 
 from etils import epath
 
-from transformer.config import SETTINGS, Config
+from transformer.config import SETTINGS, Config, DecodeConfig
 from transformer.data.entries import direction_of
 from transformer.data.interface import Vocabulary
+from transformer.data.plain_corpora import PlainCorpora
 from transformer.data.reading import READING_CODE
 from transformer.data.run_data import Corpora
 from transformer.errors import UserError
@@ -18,6 +19,7 @@ from transformer.runs.manifest import saved_steps
 log = logging.getLogger(__name__)
 
 _OF_THE_VOCABULARY = "vocab_size", "vocab_sample", "vocabulary"
+_BESIDE_THE_ENCODER = "model.family", "model.decoder_layers"
 _LANGUAGES = "data.source_language", "data.target_language"
 
 
@@ -32,6 +34,10 @@ def with_inherited(config: Config, workdir: epath.PathLike | None = None) -> Con
     theirs = parent.flat()
     shaping = [name for name, entry in SETTINGS.items() if entry.metadata.get("architecture")]
     changes: dict[str, Any] = {name: theirs[name] for name in shaping if given[name] == SETTINGS[name].default}
+    if takes_an_encoder(config, parent):
+        changes = {name: value for name, value in changes.items() if name not in _BESIDE_THE_ENCODER}
+    if config.data.is_plain_text and parent.data.is_plain_text and config.decode.max_length == DecodeConfig.max_length:
+        changes["decode.max_length"] = parent.decode.max_length
     changes["data.vocab_size"] = theirs["data.vocab_size"]
     changes |= {name: theirs[name] for name in _LANGUAGES if not given[name]}
     child = config.override(changes)
@@ -40,14 +46,22 @@ def with_inherited(config: Config, workdir: epath.PathLike | None = None) -> Con
     return child
 
 
-def corpora_of(config: Config, resumed: RunFolder | None = None) -> Corpora:
+def takes_an_encoder(config: Config, parent: Config) -> bool:
+    """Whether a Transformer starts from a run like BERT's, with a new decoder, as in Rothe et al. 2020."""
+    families = parent.model.family, config.model.family
+    return families == ("encoder_only", "transformer") and config.data.task != "masked"
+
+
+def corpora_of(config: Config, resumed: RunFolder | None = None) -> Corpora | PlainCorpora:
     """A run's text, given what its parent has seen, or what its own first launch settled."""
-    tokenizer = _inherited_tokenizer(config, resumed)
+    tokenizer, is_plain = _inherited_tokenizer(config, resumed), config.data.is_plain_text
     if resumed:
         before = resumed.config().data
         is_same = all(getattr(before, name) == getattr(config.data, name) for name in _OF_THE_VOCABULARY)
-        vocabulary = resumed.tokenizer() if config.data.corpora and is_same else None
+        vocabulary = resumed.tokenizer() if (config.data.corpora or is_plain) and is_same else None
         past = resumed.seen.for_a_resume(vocabulary)
+        if is_plain:
+            return PlainCorpora(config.data, tokenizer, past)
         if (code := resumed.record()["run"].get("reading_code", READING_CODE)) != READING_CODE:
             kept = Corpora(config.data, tokenizer, dataclasses.replace(past, reading_code=code))
             if kept.is_ready():
@@ -55,13 +69,15 @@ def corpora_of(config: Config, resumed: RunFolder | None = None) -> Corpora:
                 return kept
         return Corpora(config.data, tokenizer, past)
     if not config.train.init_from:
-        return Corpora(config.data)
+        return PlainCorpora(config.data) if is_plain else Corpora(config.data)
     parent = RunFolder(config.train.init_from)
     if not parent.seen.is_known() and "imported" not in parent.record()["run"]:
         log.warning(
             f"{config.train.init_from} has no record of its training text, so this run's dev and test may hold some. "
             "Launch that run's command once more to record it."
         )
+    if is_plain:
+        return PlainCorpora(config.data, tokenizer, parent.seen.for_a_child())
     return Corpora(config.data, tokenizer, parent.seen.for_a_child(), config.data.add_letters)
 
 
@@ -73,7 +89,9 @@ def _inherited_tokenizer(config: Config, resumed: RunFolder | None = None) -> Vo
         return resumed.tokenizer()
     parent = RunFolder(config.train.init_from)
     parent.check_exists("train.init_from")
-    if changes := config.architecture_changes(parent.config()):
+    free = _BESIDE_THE_ENCODER if takes_an_encoder(config, parent.config()) else ()
+    changes = config.architecture_changes(parent.config())
+    if changes := {name: both for name, both in changes.items() if name not in free}:
         flags = " ".join(f"--config.{name}={there}" for name, (there, _) in changes.items())
         cure = "Leave the model's shape as it is there" if config.train.inherit else f"Add {flags}"
         raise UserError(f"train.init_from={config.train.init_from} is a model of another shape. {cure}")

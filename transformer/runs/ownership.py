@@ -21,7 +21,7 @@ from transformer.system.files import replace, scratch_folder
 _OF_A_RUN = (
     "config.json", "tokenizer.model", "metrics.jsonl", "diverged.txt", "text/dev.source", "text/dev.target",
     "text/test.source", "text/test.target", "eval/test.txt", "eval/test.json", "checkpoints", "damaged", "superseded",
-    "text/dev.corpus", "text/test.corpus", "text/seen", "eval/corpora", "eval/dev",
+    "text/dev.corpus", "text/test.corpus", "text/dev.json", "text/test.json", "text/seen", "eval/corpora", "eval/dev",
 )  # fmt: skip
 
 

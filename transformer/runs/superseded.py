@@ -25,10 +25,13 @@ def text_to_store(folder: RunFolder, splits: dict[str, PairsByEntry], resuming: 
         stored = {split: folder.held_out_sets(split) for split in splits}
         if not splits["test"] and all(evaluation := folder.evaluation("test")):
             folder.save_evaluation("test", *evaluation)  # While the settings that go with it are still there.
-    one_line_each = [tuple(side.replace("\n", " ") for side in pair) for pair in joined(splits["test"])]
-    if splits["test"] and one_line_each != joined(stored["test"]):
+    if splits["test"] and _one_line_each(splits["test"]) != _one_line_each(stored["test"]):
         set_scores_aside(folder)
     return {split: sets or stored[split] for split, sets in splits.items()}
+
+
+def _one_line_each(sets: PairsByEntry) -> list[str]:
+    return [side.replace("\n", " ") for pair in joined(sets) for side in pair]
 
 
 def set_scores_aside(folder: RunFolder) -> None:
@@ -57,8 +60,9 @@ def set_checkpoints_aside(folder: RunFolder, steps: Sequence[int]) -> None:
 def _set_aside(folder: RunFolder, files: Sequence[epath.Path]) -> epath.Path:
     """With a copy of the settings and the text that they go with."""
     kept = folder.path / "superseded" / str(time.time_ns())
-    text = [*folder.held_out_files("dev"), *folder.held_out_files("test")]
-    text += [folder.entry_names_file("dev"), folder.entry_names_file("test")]
+    text: list[epath.Path] = []
+    for split in ("dev", "test"):
+        text += [*folder.held_out_files(split), folder.entry_names_file(split), folder.exact_text_file(split)]
     for path in [*_existing([folder.record_file, *text]), *files]:
         folder.write(kept.joinpath(*path.parts[len(folder.path.parts) :]), path.read_bytes())
     for path in files:

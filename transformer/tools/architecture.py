@@ -12,10 +12,10 @@ from transformer.runs.weights import load_model
 from transformer.tools.plain_model import plain_log_probs
 
 
-def check_built_in(model: SequenceModel, format_name: str) -> None:
+def check_built_in(model: SequenceModel, format_name: str, family: str = "transformer") -> None:
     config = model.config
-    if config.family != "transformer" or config.experts:
-        setting = f"experts={config.experts}" if config.family == "transformer" else f"family={config.family}"
+    if config.family != family or config.experts:
+        setting = f"experts={config.experts}" if config.family == family else f"family={config.family}"
         raise UserError(
             f"{format_name} cannot hold model.{setting}. Only a Transformer without experts can be exported."
         )

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
 from transformer.batch import END, START, Packed
+from transformer.decoding.task import check_task
 from transformer.decoding.translator import Translator
 from transformer.errors import UserError
 from transformer.model.dropout import NO_NOISE
@@ -28,6 +29,7 @@ class Attention(NamedTuple):
 
 def attention(translator: Translator, source: str, target: str, kind: str, layer: int | None = None) -> Attention:
     """Of one layer, counted from 1 and by default the last. `kind` is "encoder", "decoder" or "cross"."""
+    check_task(translator.config, "translate")
     pieces = translator.tokenizer.pieces
     [(sources, targets)] = translator.encode_pairs([(source, target)])
     longest = min(MOST_SUBWORDS, translator.longest_sentence)
@@ -35,17 +37,23 @@ def attention(translator: Translator, source: str, target: str, kind: str, layer
         raise UserError(f"a picture takes from 1 to {longest} subwords a side. Give --text a sentence of that size.")
     read = [*translator.tags, *sources, END]
     fed, written = [START, *targets], [*targets, END]
+    is_one_stack = translator.model.config.family == "decoder_only"  # Each kind is then a corner of one matrix.
 
     @jax.jit
     def by_layer(variables: Any) -> list[Array]:
         inputs = Packed.alone(jnp.array([read])), Packed.alone(jnp.array([fed])), NO_NOISE
         _, sown = translator.model.apply(variables, *inputs, method="hidden", mutable="intermediates")
-        return attention_by_layer(sown, kind)
+        if not is_one_stack:
+            return attention_by_layer(sown, kind)
+        of_source, of_target = slice(len(read)), slice(len(read), None)
+        rows, columns = of_source if kind == "encoder" else of_target, of_target if kind == "decoder" else of_source
+        return [weights[..., rows, columns] for weights in attention_by_layer(sown, "decoder")]
 
     if not (layers := by_layer(translator.variables[0])):
         raise UserError(f"this model sows no attention weights of the kind {kind}. Choose another --kind or run.")
     layer = _counted("layer", len(layers) if layer is None else layer, len(layers))
-    sides = {"encoder": (read, read), "decoder": (written, fed), "cross": (written, read)}[kind]
+    shown = [START, *read[:-1]] if is_one_stack else read
+    sides = {"encoder": (shown, shown), "decoder": (written, fed), "cross": (written, shown)}[kind]
     queries, keys = ([pieces[token] for token in side] for side in sides)
     return Attention(np.asarray(layers[layer - 1][0], np.float32), queries, keys, kind, layer)
 

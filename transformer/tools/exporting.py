@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _EVERY_FORMAT_HOLDS = "encoder_layers", "decoder_layers", "d_model", "d_ff", "heads", "max_positions"
 
 
-def check_held(config: ModelConfig, format_name: str, holds: Mapping[str, Sequence[Any]]) -> None:
+def check_held(config: ModelConfig, format_name: str, holds: Mapping[str, Collection[Any]]) -> None:
     """`holds` lists the values of some settings. Any other that shapes the weights must be as in the paper, so a
     setting added later cannot be exported wrongly."""
     for name, value in dataclasses.asdict(config).items():

@@ -12,7 +12,10 @@ from transformer.runs.ownership import check_workdir
 from transformer.runs.status import Status
 from transformer.tools.report.runs import Run
 
-_OF_A_LINE = "step", "tokens", "flops", "seconds", "loss", "dev_perplexity", "dev_sacrebleu", "dev_paper_bleu"
+_OF_A_LINE = (
+    "step", "tokens", "flops", "seconds", "loss", "dev_perplexity", "dev_sacrebleu", "dev_paper_bleu", "dev_loss",
+    "dev_bits_per_byte", "dev_preference_accuracy",
+)  # fmt: skip
 _OF_AN_ENTRY = "dev_perplexity_", "dev_sacrebleu_"
 _PLACES = re.compile(r"^data\..*\b(dir|cache_dir|download_url|downloads|train|dev|test|tokenizer)$|^train\.init_from")
 _FOLDER = re.compile(r"(?:^|(?<=[,+]))(?!tfds:)[^,+]*[/\\]")  # Of each file in a corpus's name.

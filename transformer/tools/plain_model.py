@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from transformer.batch import Batch
+from transformer.batch import END, START, Batch
 from transformer.config import ModelConfig
 
 _ACTIVATIONS = {
@@ -17,25 +17,37 @@ _ACTIVATIONS = {
     "swiglu": lambda x: x * special.expit(x),
     "geglu": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
+_ACTIVATIONS["gelu_tanh"] = _ACTIVATIONS["geglu"]
 
 
 def plain_log_probs(config: ModelConfig, params: Any, pair: Batch) -> np.ndarray:
     tables = params["embedding"]
-    encoded = _stack(config, params, "encoder", pair.source.tokens[0], None)
-    hidden = _stack(config, params, "decoder", pair.target.tokens[0], encoded)
+    source, target = pair.source.tokens[0], pair.target.tokens[0]
+    if config.family == "decoder_only":
+        text = np.r_[START, source[:-1], target]
+        text = np.where(text == START, END, text) if START in config.absent_tokens else text
+        hidden = _stack(config, params, "decoder", text, None)[len(source) :]
+    elif config.family == "encoder_only":
+        hidden = _linear(params["head"], _stack(config, params, "encoder", source, None)[pair.target.positions[0]])
+        hidden = _norm(config, params["head_norm"], _ACTIVATIONS["gelu"](hidden))
+    else:
+        hidden = _stack(config, params, "decoder", target, _stack(config, params, "encoder", source, None))
     logits = hidden @ tables.get("output", tables.get("shared")).T + tables.get("bias", 0)
+    logits[:, list(config.absent_tokens)] = -np.inf
     return special.log_softmax(logits, axis=1)[np.arange(len(logits)), pair.labels[0]]
 
 
 def _stack(config: ModelConfig, params: Any, name: str, tokens: np.ndarray, encoded: Any) -> np.ndarray:
-    tables, side = params["embedding"], "source" if encoded is None else "target"
+    tables, side = params["embedding"], "source" if name == "encoder" else "target"
     places = np.arange(len(tokens))
-    x = tables.get(side, tables.get("shared"))[tokens] * math.sqrt(config.d_model)
+    x = tables.get(side, tables.get("shared"))[tokens] * (math.sqrt(config.d_model) if config.scale_embeddings else 1)
     if config.positions == "sinusoidal":
         angles = places[:, None] / 10_000 ** (np.arange(0, config.d_model, 2) / config.d_model)
         x += np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(len(x), -1)[:, : config.d_model]
     if config.positions == "learned":
         x += tables[f"{side}_positions"][places]
+    if config.embedding_norm:
+        x = _norm(config, tables[f"{side}_norm"], x)
     distances = places - places[:, None]
     bias = np.where((distances > 0) & (side == "target"), -np.inf, 0)
     if config.positions == "relative":
@@ -60,11 +72,12 @@ def _attention(config: ModelConfig, params: Any, x: np.ndarray, memory: np.ndarr
     """Cross-attention has no `bias`."""
     queries, keys = _linear(params["query"], x), _linear(params["key"], memory)
     if config.positions == "rotary" and bias is not None:
-        queries, keys = _rotated(queries), _rotated(keys)
+        queries, keys = _rotated(queries, config.rotary_base), _rotated(keys, config.rotary_base)
+    keys, values = (each.repeat(config.heads // each.shape[1], 1) for each in (keys, _linear(params["value"], memory)))
     scores = np.einsum("qhe,khe->hqk", queries, keys)
     scores = scores / math.sqrt(config.d_k) if config.attention_scores == "scaled" else scores
     weights = special.softmax(scores if bias is None else scores + bias, axis=-1).astype(np.float32)
-    return _linear(params["output"], np.einsum("hqk,khe->qhe", weights, _linear(params["value"], memory)))
+    return _linear(params["output"], np.einsum("hqk,khe->qhe", weights, values))
 
 
 def _feed_forward(config: ModelConfig, params: Any, x: np.ndarray) -> np.ndarray:
@@ -83,9 +96,9 @@ def _norm(config: ModelConfig, params: Any, x: np.ndarray) -> np.ndarray:
     return x / np.sqrt((x**2).mean(1, keepdims=True) + config.norm_epsilon) * params["scale"] + params.get("bias", 0)
 
 
-def _rotated(x: np.ndarray) -> np.ndarray:
+def _rotated(x: np.ndarray, base: float) -> np.ndarray:
     half = x.shape[-1] // 2
-    turns = np.exp(1j * np.arange(len(x))[:, None, None] / 10_000 ** (np.arange(half) / half))
+    turns = np.exp(1j * np.arange(len(x))[:, None, None] / base ** (np.arange(half) / half))
     turned = (x[..., :half] + 1j * x[..., half:]) * turns
     return np.concatenate([turned.real, turned.imag], axis=-1)
 

@@ -12,13 +12,14 @@ import numpy as np
 
 from transformer.batch import PAD, START, UNKNOWN, Shape
 from transformer.config import Config, MeshConfig
+from transformer.data.examples import example_lengths, window_length
 from transformer.decoding.beam_search import Search
 from transformer.decoding.scheduler import Scheduler
 from transformer.errors import UserError
 from transformer.families import build_model
 from transformer.hardware import CHIPS, Chip
 from transformer.model.counts import count_parameters, model_flops
-from transformer.model.interface import abstract_variables, can_search, for_inference, variables_of
+from transformer.model.interface import TrainableModel, abstract_variables, can_search, for_inference, variables_of
 from transformer.system.mesh import make_mesh, mesh_shape, replicated
 from transformer.tools import topologies
 from transformer.training.custom import NO_CUSTOM_PARTS, CustomParts
@@ -50,13 +51,7 @@ def plan(
     chip = DEFAULT_CHIP if topology is None else topologies.chip_of(topology)
     settings = config.model if config.model.dtype != "auto" else dataclasses.replace(config.model, dtype="bfloat16")
     built = build_model(settings, config.data.vocab_size, custom.model)
-    length = config.data.row_length or ROW_LENGTH
-    samples = config.train.rl_samples
-    shape = Shape(math.ceil(config.train.batch_tokens / (ROW_FILL * length)) * (1 + samples), length, length)
-    sentence = np.array([SENTENCE_TOKENS])
-    sentences = config.train.passes * config.train.batch_tokens / SENTENCE_TOKENS
-    sentences *= 1 + samples * 4 / 3  # Drawing a sample is one more forward pass.
-    flops = sentences * model_flops(built, sentence, sentence)
+    shape, flops = _step(config, built)
     of_optimizer = make_optimizer(config, abstract_variables(built), custom.optimizer).flops
     flops += of_optimizer
     figures: dict[str, Any] = {
@@ -65,7 +60,7 @@ def plan(
         "optimizer_flops_per_step": of_optimizer,
         "flops": flops * config.train.steps,
         "rows": shape.rows,
-        "row_length": length,
+        "row_length": max(shape.source_length, shape.target_length),
         "chip": chip,
         "price": price,
     }
@@ -80,6 +75,23 @@ def plan(
         figures |= {"topology": topology} | _estimate(config, figures, CHIPS[chip], len(devices))
         figures |= _compile(Trainer(config, built, make_mesh(config.mesh, devices), custom), shape, topology)
     return figures
+
+
+def _step(config: Config, model: TrainableModel) -> tuple[Shape, float]:
+    """The shape of a batch, and the FLOPs of the model on it."""
+    data, train = config.data, config.train
+    if data.is_plain_text:
+        lengths, windows = example_lengths(data), train.batch_tokens / window_length(data)
+        flops = train.passes * windows * model_flops(model, *np.array(lengths)[:, None])
+        return Shape(math.ceil(windows), *lengths), flops
+    length, sentence = data.row_length or ROW_LENGTH, np.array([SENTENCE_TOKENS])
+    rows = math.ceil(train.batch_tokens / (ROW_FILL * length)) * (1 + train.rl_samples)
+    # A forward pass alone costs a third. Drawing a sample is one, a penalty is two, and DPO's frozen model is one.
+    passes = train.passes * (1 + train.rl_samples * 4 / 3)
+    if config.has_reference:
+        passes += (1 + train.rl_samples) * 2 / 3 if train.rl_samples else 1 / 3
+    flops = passes * train.batch_tokens / SENTENCE_TOKENS * model_flops(model, sentence, sentence)
+    return Shape(rows, 2 * length if data.task == "preferences" else length, length), flops
 
 
 def _estimate(config: Config, figures: dict[str, Any], chip: Chip, chips: int) -> dict[str, Any]:
@@ -143,7 +155,7 @@ def _searches(trainer: Trainer) -> list[jax.stages.Lowered]:
     """For the shortest and the longest sentences. Each device searches alone, so one stands for all."""
     decode, mesh = trainer.config.decode, make_mesh(MeshConfig(), [trainer.mesh.devices.flat[0]])
     model = for_inference(trainer.model, trainer.model.config.dtype)
-    if not can_search(model):
+    if not can_search(model) or trainer.config.data.is_plain_text:
         return []
     variables = variables_of(nn.unbox(abstract_variables(model)), np.int32(0))
     variables = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)), variables)

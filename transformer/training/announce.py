@@ -7,14 +7,16 @@ import jax
 from transformer.config import TRANSFORMERS
 from transformer.data.batches import Batches
 from transformer.data.run_data import RunData
+from transformer.data.windows import Windows
 from transformer.evaluation.pitfalls import warn_if_tokenized
 from transformer.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def announce(trainer: Trainer, data: RunData, batches: Batches) -> None:
-    _warn_if_tokenized(data)
+def announce(trainer: Trainer, data: RunData, batches: Batches | Windows) -> None:
+    if not data.config.is_plain_text:
+        _warn_if_tokenized(data)
     settings, model = trainer.config.train, trainer.model
     mesh = " x ".join(f"{size} {axis}" for axis, size in trainer.mesh.shape.items())
     log.info(f"Model: {trainer.parameters:,} parameters, a vocabulary of {model.vocab_size:,}")

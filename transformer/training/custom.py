@@ -19,6 +19,7 @@ class CustomParts(NamedTuple):
     scores: Mapping[str, Callable] | None = None
     teacher: Any = None
     on_metrics: Callable[[dict[str, float]], object] | None = None
+    reward: Callable | None = None
 
     def for_config(self, config: Config) -> "CustomParts":
         """These three may be functions of the config, and so follow the command line's overrides."""
@@ -33,6 +34,8 @@ class CustomParts(NamedTuple):
         names = [name for name in ("model", "optimizer") if getattr(self, name) is not None]
         if self.transform:
             names.append(f"transform {name_of(self.transform)}")
+        if self.reward:
+            names.append(f"reward {name_of(self.reward)}")
         if self.teacher:
             names.append(f"teacher {self.teacher.weights_digest}")
         return names + [f"loss {name}" for name in sorted(self.losses or {})]

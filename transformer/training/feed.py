@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformer.batch import Batch, Shape
-from transformer.data.batches import Content, gather
+from transformer.data.transforms import ContentOf
+from transformer.training.state import State
 from transformer.training.step import Trainer
 
 STEPS_AHEAD = 4
@@ -21,11 +22,11 @@ class StepInput(NamedTuple):
     metrics: dict[str, float]  # Means that the host has worked out, for the log.
 
 
-Feed = Callable[[int, Any], StepInput]  # From a step, and the weights before it.
+Feed = Callable[[int, State], StepInput]  # From a step, and the state before it.
 
 
 @contextlib.contextmanager
-def prefetched(content_of: Callable[[int], Content], trainer: Trainer) -> Iterator[Feed]:
+def prefetched(content_of: ContentOf, trainer: Trainer) -> Iterator[Feed]:
     """For batches that do not depend on the weights."""
     layout = trainer.layout
     pending: dict[int, Future[StepInput]] = {}
@@ -33,13 +34,12 @@ def prefetched(content_of: Callable[[int], Content], trainer: Trainer) -> Iterat
     def build(step: int) -> StepInput:
         content = content_of(step)
         source, target = content.lengths().T
-        batch = gather(content.store, content.pairs, content.shape, layout.my_rows(content.shape))
-        batch = layout.to_devices(batch, content.shape)
+        batch = layout.to_devices(content.batch(layout.my_rows(content.shape)), content.shape)
         return StepInput(
             batch, content.shape, int(target.sum()), trainer.flops(source, target), content.corpus_tokens, {}
         )
 
-    def feed(step: int, _: Any) -> StepInput:
+    def feed(step: int, _: State) -> StepInput:
         for ahead in range(step, min(step + STEPS_AHEAD, trainer.config.train.steps) + 1):
             if ahead not in pending:
                 pending[ahead] = thread.submit(build, ahead)

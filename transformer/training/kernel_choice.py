@@ -13,7 +13,7 @@ import numpy as np
 
 from transformer.batch import Batch
 from transformer.config import Config
-from transformer.data.batches import Content, gather
+from transformer.data.batches import Content
 from transformer.kernels.fused_attention import KERNEL_OF_PLATFORM
 from transformer.model.dropout import NO_NOISE
 from transformer.model.interface import TrainableModel, hidden_and_readout, initial_variables
@@ -41,7 +41,7 @@ def choose_kernel(config: Config, model: TrainableModel, first_batch: Callable[[
         return "plain"
     content = first_batch()
     rows = math.ceil(content.shape.rows / jax.device_count() / config.train.accumulation)
-    batch = gather(content.store, content.pairs, content.shape, np.arange(rows))
+    batch = content.batch(np.arange(rows))
     try:
         shallow = model.clone(config=dataclasses.replace(model.config, encoder_layers=1, decoder_layers=1))
         fused, plain = (_try(with_kernel(shallow, name), batch) for name in (kernel, "plain"))

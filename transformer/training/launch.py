@@ -14,6 +14,7 @@ from transformer.config import Config
 from transformer.data.batches import Batches, Content
 from transformer.data.entries import joined
 from transformer.data.run_data import RunData
+from transformer.data.windows import Windows
 from transformer.errors import NotPrepared, UserError
 from transformer.evaluation.dev import DevEvaluator
 from transformer.evaluation.scores import references_digest
@@ -111,7 +112,7 @@ class Launch:
 
         return with_kernel(model, on_first_host(choose))
 
-    def start(self, trainer: Trainer, data: RunData, batches: Batches) -> tuple[State, Progress]:
+    def start(self, trainer: Trainer, data: RunData, batches: Batches | Windows) -> tuple[State, Progress]:
         """Finds the state to start from, and puts this launch on record."""
         resumed = on_first_host(lambda: self.folder.config().as_given()) if self._is_resuming else {}
         check_all_act(self.config, self.custom, trainer.model, resumed)
@@ -130,7 +131,7 @@ class Launch:
             self._describe(trainer, data, batches, is_edited)
         return state, progress
 
-    def _describe(self, trainer: Trainer, data: RunData, batches: Batches, is_edited: bool = False) -> None:
+    def _describe(self, trainer: Trainer, data: RunData, batches: Batches | Windows, is_edited: bool = False) -> None:
         if not is_first_host():
             return
         folder = self.folder
@@ -155,7 +156,13 @@ class Launch:
         folder.divergence_file.unlink(missing_ok=True)
 
     def train(
-        self, trainer: Trainer, state: State, progress: Progress, batches: Batches, feed: Feed, dev: DevEvaluator | None
+        self,
+        trainer: Trainer,
+        state: State,
+        progress: Progress,
+        batches: Batches | Windows,
+        feed: Feed,
+        dev: DevEvaluator | None,
     ) -> None:
         """Runs the loop. SIGTERM, SIGHUP and Ctrl-C ask it to save and stop. A second Ctrl-C does not wait."""
         config, folder = self.config, self.folder

@@ -40,7 +40,7 @@ class Loop:
             self.score()
         while not progress.has_ended(settings):
             step = progress.step = progress.step + 1
-            self.stepper.take(step, self.batches(step, self.stepper.state.params))
+            self.stepper.take(step, self.batches(step, self.stepper.state))
 
             # A dev score takes long, so its step is saved first.
             progress.dev_score_pending = self.evaluate is not None and schedule.scores_dev(settings, step)

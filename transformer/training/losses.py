@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer.batch import PAD, Batch
@@ -18,10 +19,12 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.kernels.chunks import Sums, count_chunks, sum_in_chunks
 from transformer.kernels.softmax import expectation, logsumexp, pick
+from transformer.model.counts import model_flops
 from transformer.model.dropout import Noise
 from transformer.model.interface import Readout, TrainableModel
 from transformer.model.layers import product_dtype
 from transformer.training.sown import forward, join_names
+from transformer.training.state import State
 
 # From logits [n, v] and labels [n] to [n], in plain `jnp`. It may also have the parameters `step` and `teacher_logits`.
 TokenLoss = Callable[..., Float[Array, " n"]]
@@ -69,9 +72,8 @@ class Objective:
         # For R-Drop, each row comes twice, under two dropout masks.
         passes = jnp.tile(jnp.arange(settings.passes), len(batch.rows))
         batch = jax.tree.map(lambda x: jnp.repeat(x, settings.passes, axis=0), batch)
-        noise = Noise.of(self.config.seed, step, batch.rows, passes)
-        if self.config.learns_from_feedback:
-            noise = Noise(None, step)
+        # Reinforcement learning weighs the very log-probabilities that its samples were drawn from.
+        noise = Noise(None, step) if settings.rl_samples else Noise.of(self.config.seed, step, batch.rows, passes)
         ours = forward(self.model, {"params": params}, batch, noise)
         theirs = self.teacher and forward(self.teacher, teacher_variables, batch, Noise(None))
         dtype = product_dtype(self.model.config)
@@ -88,6 +90,15 @@ class Objective:
         loss, terms = sum_in_chunks(of_chunk, ours.hidden, ours.readout, targets, chunks)
         del terms["loss"]
         return loss + sum(ours.losses.values()), join_names(terms, ours.losses, ours.metrics)
+
+    def compared_with(self, state: State) -> Any:
+        """The weights of a second model that the loss needs, if any."""
+        return state.teacher
+
+    def flops(self, source: np.ndarray, target: np.ndarray) -> float:
+        """On pairs of these lengths. A teacher has no backward pass."""
+        of_teacher = model_flops(self.teacher, source, target) / 3 if self.teacher else 0
+        return self.config.train.passes * (model_flops(self.model, source, target) + of_teacher)
 
     def token_losses(
         self, logits: Float[Array, "n v"], labels: Int[Array, "b t"], weights: Float[Array, "b t"], extras: dict

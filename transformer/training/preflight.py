@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from transformer import hardware
 from transformer.config import Config
 from transformer.data.interface import Vocabulary
+from transformer.decoding import coverage
 from transformer.errors import UserError
 from transformer.evaluation.custom import check_names
 from transformer.evaluation.scores import Scorer
@@ -40,11 +41,20 @@ def check_settings(config: Config, custom: CustomParts) -> None:
     """What would otherwise fail only at the first score, or never act."""
     if config.train.rl_samples and not config.train.init_from:
         raise UserError("train.rl_samples refines a trained run. Name it, as in --config.train.init_from=runs/gnmt")
-    if config.decode.coverage_penalty and config.model.family == "bytenet":
-        raise UserError("decode.coverage_penalty needs a model with attention. Set it to 0.")
+    if config.decode.coverage_penalty and config.model.family in ("bytenet", "decoder_only"):
+        raise UserError(coverage.NEEDS_ATTENTION)
+    task = config.data.task
+    if custom.reward and not config.train.rl_samples:
+        raise UserError("reward= judges samples, and this run draws none. Set train.rl_samples, such as to 4.")
+    if task != "translation" and custom.transform:
+        raise UserError(f"transform= changes pairs, which data.task={task} does not learn from. Leave it out.")
+    if task == "preferences" and (custom.losses or custom.teacher):
+        raise UserError("data.task=preferences has a loss of its own. Leave out losses= and teacher=.")
+    if config.data.is_plain_text and (custom.scores or config.train.best_by != "dev_perplexity"):
+        raise UserError(f"data.task={task} is scored by its loss alone. Leave out scores= and train.best_by.")
     for entry in config.data.entries().values():
         Scorer.of(entry).metric()
-    check_names(custom.scores, config.train.best_by)
+    check_names(custom.scores, config.train.best_by, task)
 
 
 def check_teacher(custom: CustomParts, tokenizer: Vocabulary) -> None:

@@ -12,9 +12,10 @@ from transformer.model.interface import abstract_variables
 from transformer.runs import checkpoints, probe
 from transformer.runs.checkpoints import Items, stored_parameters
 from transformer.runs.folder import RunFolder
+from transformer.runs.inherit import takes_an_encoder
 from transformer.runs.manifest import Manifest
 from transformer.runs.progress import Progress
-from transformer.runs.weights import load_weights
+from transformer.runs.weights import load_model, load_weights
 from transformer.training.freezing import matching
 from transformer.training.new_rows import with_new_rows
 from transformer.training.state import State
@@ -54,6 +55,8 @@ def _inherited_weights(trainer: Trainer, pieces: list[str], allow_changes: bool)
     settings = trainer.config.train
     log.info(f"Starting from {settings.init_from}")
     parent = RunFolder(settings.init_from)
+    if takes_an_encoder(trainer.config, parent.config()):
+        return with_new_rows(_encoder_of(parent, trainer), trainer.abstract_state.params, pieces)
     model = trainer.model.clone(vocab_size=len(parent.tokenizer()))  # This run's may have gained letters.
     params, stored = nn.unbox(abstract_variables(model)), stored_parameters(parent)
     is_new = flatten_dict(matching(params, settings.new_parameters, "train.new_parameters"), sep="/")
@@ -73,6 +76,13 @@ def _inherited_weights(trainer: Trainer, pieces: list[str], allow_changes: bool)
 
     weights, _ = load_weights(parent, parent.config(), like, check)
     return with_new_rows(weights, trainer.abstract_state.params, pieces)
+
+
+def _encoder_of(parent: RunFolder, trainer: Trainer) -> Any:
+    """With its embedding, which the new decoder shares. Its head is left behind."""
+    theirs = load_model(parent, parent.config())
+    wanted = flatten_dict(trainer.abstract_state.params)
+    return unflatten_dict({path: array for path, array in flatten_dict(theirs.params).items() if path in wanted})
 
 
 def has_work_left(config: Config, progress: Progress, dev_set: str) -> bool:

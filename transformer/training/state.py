@@ -12,6 +12,7 @@ class State(NamedTuple):
     optimizer: Any
     average: Any = None  # Of the params, with `train.moving_average`.
     teacher: Any = None  # A frozen model's variables, for a loss to use. They are not saved.
+    reference: Any = None  # The params that the run started from, if its loss compares with those.
 
     def for_use(self) -> Any:
         """The weights that are scored and saved for translation."""
@@ -22,11 +23,14 @@ class State(NamedTuple):
         stages = {name: stage for name, stage in self.optimizer.items() if jax.tree.leaves(stage)}
         if self.average is not None:  # Only a resume needs the weights behind a moving average.
             stages["unaveraged"] = self.params
+        if self.reference is not None:
+            stages["reference"] = self.reference
         return {"params": self.for_use(), "optimizer": stages}
 
     def with_items(self, items: Items) -> "State":
         optimizer = self.optimizer.copy()
         optimizer.update(items["optimizer"])
+        state = self._replace(params=items["params"], optimizer=optimizer, reference=optimizer.pop("reference", None))
         if self.average is None:
-            return self._replace(params=items["params"], optimizer=optimizer)
-        return self._replace(params=optimizer.pop("unaveraged"), optimizer=optimizer, average=items["params"])
+            return state
+        return state._replace(params=optimizer.pop("unaveraged"), average=items["params"])

@@ -14,15 +14,16 @@ from jaxtyping import Array
 from transformer.batch import PAD, Batch, Shape
 from transformer.config import Config
 from transformer.kernels.chunks import Sums
-from transformer.model.counts import model_flops
-from transformer.model.interface import TrainableModel, abstract_variables, initial_variables
+from transformer.model.interface import TrainableModel, abstract_variables
 from transformer.model.layers import product_dtype
 from transformer.system.mesh import replicated
 from transformer.training.custom import NO_CUSTOM_PARTS, CustomParts
+from transformer.training.first_weights import first_weights
 from transformer.training.freezing import frozen_parameters
 from transformer.training.layout import Layout
 from transformer.training.losses import Objective
 from transformer.training.optimizer import make_optimizer, moving_average
+from transformer.training.preferences import PreferenceObjective
 from transformer.training.state import State
 
 
@@ -46,7 +47,8 @@ class Trainer:
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
         self.layout = Layout(config, variables, mesh)
         teacher = custom.teacher and custom.teacher.model
-        self.objective = Objective(config, model, custom.losses or {}, self.layout.sizes.loss_chunk, teacher)
+        kind = PreferenceObjective if config.data.task == "preferences" else Objective
+        self.objective = kind(config, model, custom.losses or {}, self.layout.sizes.loss_chunk, teacher)
         self.optimizer = make_optimizer(config, variables, custom.optimizer)
         self.teacher_variables = custom.teacher and custom.teacher.variables
         self._frozen = frozen_parameters(params, config.train.freeze)
@@ -63,18 +65,19 @@ class Trainer:
         if decay := self.config.train.moving_average:
             average = self._keep_frozen(params, moving_average(state.average, params, decay, optimizer["rate"].count))
         report = Report(loss, terms, optax.tree.norm(gradients), self.optimizer.last_rate(optimizer), requests.max())
-        return State(params, optimizer, average, state.teacher), report
+        return state._replace(params=params, optimizer=optimizer, average=average), report
 
     def gradients(self, state: State, batch: Batch, step: Array, microbatches: int) -> tuple[tuple[Array, Sums], Any]:
         """The objective and its gradient, as means over all real target tokens, however the batch is divided."""
 
-        def mean_loss(params: Any, rows: Batch, step: Array, tokens: Array, teacher: Any) -> tuple[Array, Sums]:
+        def mean_loss(params: Any, rows: Batch, step: Array, tokens: Array, other: Any) -> tuple[Array, Sums]:
             params = self._keep_frozen(jax.lax.stop_gradient(params), params)
-            return jax.tree.map(lambda total: total / tokens, self.objective(params, rows, step, teacher))
+            return jax.tree.map(lambda total: total / tokens, self.objective(params, rows, step, other))
 
         tokens = jnp.maximum((batch.labels != PAD).sum(), 1) * self.config.train.passes
         of_rows = jax.value_and_grad(mean_loss, has_aux=True)
-        return self.layout.sum_over_rows(of_rows, microbatches, state.params, batch, step, tokens, state.teacher)
+        other = self.objective.compared_with(state)
+        return self.layout.sum_over_rows(of_rows, microbatches, state.params, batch, step, tokens, other)
 
     def _keep_frozen(self, old: Any, new: Any) -> Any:
         return jax.tree.map(lambda is_frozen, old, new: old if is_frozen else new, self._frozen, old, new)
@@ -83,7 +86,7 @@ class Trainer:
         """With the `given` weights, which every host holds whole, and fresh ones for the rest."""
 
         def start(key: Array, given: dict[str, Array], teacher: Any) -> State:
-            fresh = nn.unbox(initial_variables(self.model, key))
+            fresh = first_weights(self.model, key, self.config.train.init_deviation)
             return self._start(unflatten_dict(flatten_dict(fresh) | flatten_dict(given)), teacher)
 
         inputs = self.layout.spread(given or {}), self.layout.replicate(self.teacher_variables)
@@ -91,7 +94,8 @@ class Trainer:
 
     def _start(self, params: Any, teacher: Any) -> State:
         average = params if self.config.train.moving_average else None
-        return State(params, self.optimizer.chain.init(params), average, teacher)
+        reference = params if self.config.has_reference else None
+        return State(params, self.optimizer.chain.init(params), average, teacher, reference)
 
     def lower(self, shape: Shape) -> jax.stages.Lowered:
         """`step` for one shape of batch, with the state donated."""
@@ -100,8 +104,5 @@ class Trainer:
         return step.lower(self.abstract_state, *self.layout.abstract_inputs(shape), self.layout.microbatches(shape))
 
     def flops(self, source: np.ndarray, target: np.ndarray) -> float:
-        """Of a step on pairs of these lengths. A teacher has no backward pass."""
-        flops = model_flops(self.model, source, target)
-        if self.objective.teacher:
-            flops += model_flops(self.objective.teacher, source, target) / 3
-        return self.config.train.passes * flops + self.optimizer.flops
+        """Of a step on pairs of these lengths."""
+        return self.objective.flops(source, target) + self.optimizer.flops

@@ -12,6 +12,14 @@ from transformer.presets import is_from_a_preset
 from transformer.training.custom import CustomParts
 
 _READ_ELSEWHERE = "model.dtype", "model.family", "model.attention_kernel"
+_OF_PAIRS = "max_words", "max_ratio", "drop_repeats", "drop_untranslated", "fold_apostrophes", "row_length"
+_ONLY_OF_TASKS = {
+    "data.noise_share": ("masked", "denoising"),
+    "data.span_length": ("denoising",),
+    "train.preference_loss": ("preferences",),
+    "train.preference_beta": ("preferences",),
+    **{f"data.{name}": ("translation", "preferences") for name in _OF_PAIRS},
+}
 
 
 def check_all_act(config: Config, custom: CustomParts, model: TrainableModel, resumed: Mapping[str, Any]) -> None:
@@ -38,11 +46,12 @@ def _overruled(config: Config, custom: CustomParts) -> dict[str, str]:
     if custom.optimizer is not None:
         reason = "optimizer= replaces it (yours can read a setting that you declare under config.user)"
         reasons |= {name: reason for name in SETTINGS if name.startswith("optimizer.")}
-    if config.train.rl_samples:
-        reasons["train.label_smoothing"] = "train.rl_samples trains without it"
-    else:
+    task = config.data.task
+    if config.smoothing != config.train.label_smoothing:
+        reasons["train.label_smoothing"] = "only the likelihood of a translation is smoothed"
+    if not config.train.rl_samples:
         reasons["train.rl_likelihood"] = "train.rl_samples is 0"
-    return reasons
+    return reasons | {name: f"data.task is {task}" for name, tasks in _ONLY_OF_TASKS.items() if task not in tasks}
 
 
 def _unread(config: Config, model: TrainableModel, edits: Sequence[str]) -> dict[str, str]:

@@ -1,41 +1,50 @@
-"""A Marian or T5 model with its tokenizer, for Hugging Face's `transformers`. Writing it needs no PyTorch."""
+"""A Marian, T5, GPT-2 or LLaMA model with its tokenizer, for Hugging Face's `transformers`. Writing it needs no PyTorch."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
+from transformer.data.json_tokenizer import JsonTokenizer
 from transformer.decoding.translator import Translator
+from transformer.errors import UserError
 from transformer.runs.folder import RunFolder
 from transformer.tools.architecture import check_built_in, check_unedited
 from transformer.tools.exporting import announce_prefixes, check_held, new_folder
-from transformer.tools.huggingface import marian, t5
+from transformer.tools.huggingface import gpt2, llama, marian, t5
 from transformer.tools.huggingface.vocabulary import ids_there, special_ids, tokenizer_files
 from transformer.tools.huggingface.weights import their_weights
+
+log = logging.getLogger(__name__)
 
 POSITIONS = marian.POSITIONS
 
 
 def export(translator: Translator, run: RunFolder, folder: Path) -> None:
     config, tokenizer = translator.model.config, translator.tokenizer
+    is_decoder = config.family == "decoder_only"
     kind = t5 if config.positions == "relative" else marian
-    check_built_in(translator.model, kind.NAME)
+    if is_decoder:
+        kind = llama if config.positions == "rotary" else gpt2
+    check_built_in(translator.model, kind.NAME, "decoder_only" if is_decoder else "transformer")
     check_held(config, kind.NAME, kind.holds(config))
+    if is_decoder != isinstance(tokenizer, JsonTokenizer):
+        raise UserError(f"{kind.NAME} cannot hold this run's kind of vocabulary. Use the run through this code.")
     their_ids, ids = ids_there(tokenizer), special_ids(tokenizer)
-    ids["bos_token_id"] = ids["decoder_start_token_id"]
     rows = max(their_ids) + 1
-    model = {"architectures": [kind.NAME], "is_encoder_decoder": True, "vocab_size": rows, "decoder_vocab_size": rows}
+    model: dict[str, Any] = {"architectures": [kind.NAME], "vocab_size": rows}
+    search: dict[str, Any] = {}
+    if not is_decoder:
+        ids["decoder_start_token_id"] = ids["bos_token_id"]
+        model |= {"is_encoder_decoder": True, "decoder_vocab_size": rows}
+        search = {"num_beams": translator.config.decode.beam_size, "max_length": POSITIONS // 2, "min_length": 2}
+        search["suppress_tokens"] = [their_ids[token] for token in tokenizer.never_written() if their_ids[token] >= 0]
     model |= kind.describe(config) | ids
-    search: dict[str, Any] = {
-        "num_beams": translator.config.decode.beam_size,
-        "max_length": POSITIONS // 2,
-        "min_length": 2,
-    }
-    search["suppress_tokens"] = [their_ids[token] for token in tokenizer.never_written() if their_ids[token] >= 0]
     documents = {"config.json": model, "generation_config.json": ids | search}
     files = {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
-    files |= tokenizer_files(tokenizer, _task(translator), POSITIONS)
+    files |= tokenizer_files(tokenizer, _task(translator), config.max_positions if is_decoder else POSITIONS)
     weights = their_weights(kind, model, translator.params, config, their_ids)
     check_unedited(run, translator.steps[-1], "transformers")
     with new_folder(folder) as draft:
@@ -43,6 +52,8 @@ def export(translator: Translator, run: RunFolder, folder: Path) -> None:
             (draft / name).write_bytes(content)
         (draft / "model.safetensors").write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
     announce_prefixes(translator)
+    if is_decoder and not translator.config.data.is_plain_text:
+        log.info("Its prompt is the start token, the source, and the start token again")
 
 
 def _task(translator: Translator) -> dict[str, str]:

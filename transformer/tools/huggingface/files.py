@@ -1,9 +1,10 @@
 """The files of a published model, in a folder or on the hub. None of them is ever run."""
 
 import contextlib
+import functools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,21 +95,24 @@ class Tensors:
 
     def __init__(self, model: str, paths: list[Path]) -> None:
         self._model = model
-        self._paths: dict[str, Path] = {}
+        self.readers: dict[str, Callable[[], np.ndarray]] = {}  # A kind of model may rename, split or drop some.
         for path in paths:
             with _opened(path) as file:
-                self._paths |= dict.fromkeys(file.keys(), path)
+                self.readers |= {name: functools.partial(self._read, path, name) for name in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self.readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self.readers)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
-            raise UserError(f"{self._model} lacks the tensor {name}. Import a whole encoder-decoder model.")
-        with _opened(self._paths[name]) as file:  # Closed each time, so that its mapped pages do not add up.
+            raise UserError(f"{self._model} lacks the tensor {name}. Import a whole model, with its output layer.")
+        return self.readers[name]()
+
+    def _read(self, path: Path, name: str) -> np.ndarray:
+        with _opened(path) as file:  # Closed each time, so that its mapped pages do not add up.
             if not file.get_slice(name).get_dtype().endswith(("F16", "F32", "F64")):
                 raise UserError(f"the tensor {name} of {self._model} is quantized. Import the original model.")
             array = file.get_tensor(name).astype(np.float32, copy=False)

@@ -13,7 +13,8 @@ from etils import epath
 from transformer.config import Config
 from transformer.data.entries import entries_of
 from transformer.data.interface import Vocabulary
-from transformer.data.splits import read_whole
+from transformer.data.json_tokenizer import JsonTokenizer
+from transformer.data.plain_text import read_test
 from transformer.decoding.task import is_translation
 from transformer.decoding.text import MOST_SUBWORDS
 from transformer.errors import UserError
@@ -24,7 +25,7 @@ from transformer.runs.progress import Progress
 from transformer.runs.saver import Saver
 from transformer.system.files import scratch_folder
 from transformer.tools.architecture import check_unedited
-from transformer.tools.huggingface import marian, t5
+from transformer.tools.huggingface import bert, gpt2, llama, marian, t5
 from transformer.tools.huggingface.files import ModelFiles
 from transformer.tools.huggingface.task import data_settings
 from transformer.tools.huggingface.vocabulary import ids_there, read_vocabulary
@@ -32,7 +33,7 @@ from transformer.tools.huggingface.weights import read_weights
 
 log = logging.getLogger(__name__)
 
-_KINDS = {"t5": t5, "marian": marian}
+_KINDS = {"t5": t5, "marian": marian, "gpt2": gpt2, "llama": llama, "bert": bert}
 _OVERRIDABLE = re.compile(
     r"decode\.\w+|model\.dtype|"
     r"data\.((source|target)_(language|column)|prefix|clean_sources|dir|test|tokenized|bleu_tokenizer)"
@@ -51,30 +52,47 @@ def import_model(model: str, workdir: epath.PathLike, overrides: Mapping[str, An
     if document.get("model_type") == "mt5":
         document = t5.from_mt5(document)
     if (kind := _KINDS.get(str(document.get("model_type")))) is None:
-        raise UserError(f"{model} is of the type {document.get('model_type')}. Import a t5, an mt5 or a marian model.")
-    stated = kind.DEFAULT_IDS | {key: value for key, value in document.items() if value is not None}
+        raise UserError(
+            f"{model} is of the type {document.get('model_type')}. Import one of: mt5, {', '.join(_KINDS)}."
+        )
+    stated = kind.DEFAULTS | {key: value for key, value in document.items() if value is not None}
     tokenizer = read_vocabulary(files, stated)
     data = data_settings(files, tokenizer, overrides)
     try:
-        config = Config.from_dict(_AS_A_RUN | _of_the_model(kind.settings(document)) | data | overrides)
+        settings = _of_the_model(kind.settings(document))
+        if isinstance(tokenizer, JsonTokenizer):
+            settings |= _of_a_language_model(settings, tokenizer)
+        config = Config.from_dict(_AS_A_RUN | settings | data | overrides)
     except UserError as error:
         raise UserError(f"cannot import {model}: {error}") from None
-    translates = is_translation(config.decode.task, config.data)
-    if not translates and "decode.max_length" not in overrides:
+    is_plain, translates = config.data.is_plain_text, is_translation(config.decode.task, config.data)
+    if not (translates or is_plain or "decode.max_length" in overrides):
         config = config.override({"decode.max_length": MOST_SUBWORDS})  # A text to summarise is no sentence.
     [entry] = entries_of(config.data, tokenizer.tags)
     prefix = "".join(tokenizer.pieces[token] for token in tokenizer.prefix(entry)).replace("▁", " ").strip()
-    test = read_whole(config.data.test, config.data) if config.data.test else []
+    test = read_test(config.data.test, config.data) if config.data.test else []
     tensors = files.tensors()
     try:
-        params, revealed = read_weights(kind, document, tensors, config.model, ids_there(tokenizer))
+        params, revealed = read_weights(kind, stated, tensors, config.model, ids_there(tokenizer))
     except UserError as error:
         raise UserError(f"cannot import {model}: {error}") from None
     config = config.override(_of_the_model(revealed))
     _write(destination, config, tokenizer, params, test, model if not Path(model).is_dir() else Path(model).name)
     start = f', and starts each source with "{prefix}"' if prefix else ""
     does = f"translates {' to '.join(entry.direction)}" if translates else "keeps each line whole"
+    if is_plain:
+        does = f"reads plain text, up to {config.decode.max_length:,} tokens at once"
     log.info(f"This run {does}{start}")
+
+
+def _of_a_language_model(settings: Mapping[str, Any], tokenizer: JsonTokenizer) -> dict[str, Any]:
+    """It decodes greedily and in float32, as `transformers` does: bfloat16 moves GPT-2's logits by tenths."""
+    context = min(settings["model.max_positions"], MOST_SUBWORDS)
+    usual = {"data.max_length": context, "decode.max_length": context, "decode.beam_size": 1, "model.dtype": "float32"}
+    if settings["model.family"] == "encoder_only":
+        return usual | {"data.task": "masked"}
+    absent = tuple(ours for ours, theirs in enumerate(tokenizer.their_ids) if theirs < 0)
+    return usual | {"data.task": "text", "model.absent_tokens": absent}
 
 
 def _new_folder(workdir: epath.PathLike) -> Path:

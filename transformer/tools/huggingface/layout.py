@@ -63,6 +63,18 @@ def layer_names(config: ModelConfig, stack: str, prefix: str, modules: Mapping[s
     return {f"{stack}_{i}/{ours}": f"{prefix}.{i}.{theirs}" for i in layers for ours, theirs in modules.items()}
 
 
+def require(document: Mapping[str, Any], **usual: Any) -> None:
+    """For keys whose other values we do not compute. Each defaults to its `usual` value."""
+    for key, value in usual.items():
+        if document.get(key, value) != value:
+            raise UserError(f"its {key} is {document[key]}. Import a model that has {value} there.")
+
+
+def unscaled(document: Mapping[str, Any], d_model: int) -> tuple[float, float]:
+    """The `scales` of a kind whose matrices we keep as they are."""
+    return 1.0, 1.0
+
+
 def choice(document: Mapping[str, Any], key: str, default: str, ours: Mapping[str, str]) -> str:
     if (theirs := str(document.get(key, default))) not in ours:
         raise UserError(f"its {key} is {theirs or 'empty'}. Import a model that has one of: {', '.join(ours)}.")

@@ -20,7 +20,7 @@ _SIZES = {
 }  # fmt: skip
 _FEED_FORWARDS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "gated-gelu": "geglu", "gated-silu": "swiglu"}
 _ALWAYS = {"pre_norm": True, "norm": "rms", "positions": "relative", "attention_scores": "unscaled", "biases": False}
-DEFAULT_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+DEFAULTS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
 OUTPUT, LOOKUPS = "lm_head.weight", ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 UNUSED = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)  # Left over in T5 1.0's files.
 

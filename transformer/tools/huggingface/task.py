@@ -1,4 +1,4 @@
-"""What an imported model translates. T5 takes any languages by their names, and a Marian model states its own."""
+"""What an imported model translates. A Marian model states its languages, and the others take any."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ from transformer.config import DataConfig
 from transformer.corpora.languages import canonical, resolve
 from transformer.data.imported_tokenizer import LANGUAGE_TAG, ImportedTokenizer
 from transformer.data.interface import Vocabulary
+from transformer.data.json_tokenizer import JsonTokenizer
 from transformer.errors import UserError
 from transformer.tools.huggingface.files import ModelFiles
 
@@ -31,7 +32,7 @@ def data_settings(files: ModelFiles, tokenizer: Vocabulary, overrides: Mapping[s
 
 
 def _languages(side: str, stated: str, tokenizer: Vocabulary) -> _Languages:
-    if isinstance(tokenizer, ImportedTokenizer) and tokenizer.is_t5:
+    if isinstance(tokenizer, JsonTokenizer) or (isinstance(tokenizer, ImportedTokenizer) and tokenizer.is_t5):
         return _Languages([stated or getattr(DataConfig, f"{side}_language")], is_complete=False)
     tags = sorted(piece[2:-2] for piece in tokenizer.pieces if LANGUAGE_TAG.fullmatch(piece))
     if side == "target" and len(tags) > 1:  # An imported vocabulary checks the choice when it picks the tag.

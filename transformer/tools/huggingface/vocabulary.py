@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sentencepiece
+import tokenizers
 
 from transformer.batch import END, PAD, START, UNKNOWN
 from transformer.data.imported_tokenizer import MARIAN_FILES, T5_FILE, ImportedTokenizer
 from transformer.data.interface import Vocabulary
+from transformer.data.json_tokenizer import JSON_FILE, JsonTokenizer
 from transformer.data.pieces import folding_whitespace
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
@@ -23,6 +25,8 @@ def read_vocabulary(files: ModelFiles, document: Mapping[str, Any]) -> Vocabular
     """`document` is the model's config, which has the special ids and the size of the embedding."""
     if type(rows := document.get("vocab_size")) is not int or not 0 < rows <= _MOST_ROWS:
         raise UserError(f"config.json of {files.model} has the vocab_size {rows!r}. Make it 1 to {_MOST_ROWS:,}.")
+    if document["model_type"] not in ("t5", "marian"):
+        return _json_vocabulary(files, document, rows)
     if files.document("tokenizer_config.json", optional=True).get("separate_vocabs"):
         raise UserError(f"{files.model} has a vocabulary for each side, and ours share one. Import another model.")
     if numbered := files.document("vocab.json", optional=document.get("model_type") != "marian"):
@@ -54,6 +58,26 @@ def read_vocabulary(files: ModelFiles, document: Mapping[str, Any]) -> Vocabular
     return ImportedTokenizer.of(models, pieces, their_ids)
 
 
+def _json_vocabulary(files: ModelFiles, document: Mapping[str, Any], rows: int) -> Vocabulary:
+    """A special token that it lacks, or that shares the end token's id, gets no row of theirs."""
+    saved = files.document(JSON_FILE)
+    try:
+        numbered = tokenizers.Tokenizer.from_file(str(files.path(JSON_FILE))).get_vocab()
+    except Exception as error:  # The library raises no narrower class.
+        raise UserError(f"cannot read {files.path(JSON_FILE)} ({error}). Save the tokenizer anew.") from None
+    if document["model_type"] == "bert":
+        pad, start, end = (numbered.get(piece) for piece in ("[PAD]", "[CLS]", "[SEP]"))
+    else:
+        ids = (document.get(f"{name}_token_id") for name in ("pad", "bos", "eos"))
+        pad, start, end = (token[0] if isinstance(token, list) and token else token for token in ids)
+    if end not in range(rows) or max(numbered.values(), default=rows) >= rows:
+        raise UserError(f"the tokenizer of {files.model} does not fit its config.json. Save the two together.")
+    special = {END: end}
+    for ours, theirs in ((START, start), (UNKNOWN, numbered.get(saved["model"].get("unk_token"))), (PAD, pad)):
+        special[ours] = theirs if theirs in range(rows) and theirs not in special.values() else -1
+    return JsonTokenizer.of(files.path(JSON_FILE).read_text("utf-8"), [special[ours] for ours in range(4)], rows)
+
+
 def _refuse_added_tokens(files: ModelFiles, by_id: Mapping[int, str], rows: int) -> None:
     """`add_tokens` gives a row to text that SentencePiece knows nothing of. Each version saves it in another file."""
     added = {token: text for text, token in files.document("added_tokens.json", optional=True).items()}
@@ -71,24 +95,37 @@ def _refuse_added_tokens(files: ModelFiles, by_id: Mapping[int, str], rows: int)
 
 def ids_there(tokenizer: Vocabulary) -> Sequence[int]:
     """The other library's id for each of ours, or -1."""
-    return tokenizer.their_ids if isinstance(tokenizer, ImportedTokenizer) else range(len(tokenizer))
+    return tokenizer.their_ids if isinstance(tokenizer, ImportedTokenizer | JsonTokenizer) else range(len(tokenizer))
 
 
 def special_ids(tokenizer: Vocabulary) -> dict[str, int]:
-    ids, pad = ids_there(tokenizer), _their_padding(tokenizer)
-    return {"pad_token_id": ids[pad], "decoder_start_token_id": ids[START], "eos_token_id": ids[END]}
+    ids = ids_there(tokenizer)
+    return {f"{name}_token_id": ids[token] for name, token in _special_tokens(tokenizer).items()}
+
+
+def _special_tokens(tokenizer: Vocabulary) -> dict[str, int]:
+    """Which of our tokens the other library starts, ends and pads with."""
+    ids = ids_there(tokenizer)
+    start = END if ids[START] < 0 else START
+    stand_in = END if isinstance(tokenizer, JsonTokenizer) else start
+    return {"bos": start, "eos": END, "pad": stand_in if tokenizer.pieces[START] == "<pad>" or ids[PAD] < 0 else PAD}
 
 
 def tokenizer_files(tokenizer: Vocabulary, languages: Mapping[str, str], longest: int) -> dict[str, bytes]:
-    """A vocabulary of our own goes out as Marian's, whatever the model is, because T5's cannot hold BPE."""
+    """A SentencePiece vocabulary of our own goes out as Marian's, whatever the model is, because T5's cannot hold BPE."""
     numbered = {piece: token for piece, token in zip(tokenizer.pieces, ids_there(tokenizer), strict=True) if token >= 0}
+    special = _special_tokens(tokenizer)
     settings: dict[str, Any] = {
-        "pad_token": tokenizer.pieces[_their_padding(tokenizer)], "eos_token": tokenizer.pieces[END],
-        "unk_token": tokenizer.pieces[UNKNOWN],
+        "pad_token": tokenizer.pieces[special["pad"]], "eos_token": tokenizer.pieces[END],
         "model_max_length": longest, "clean_up_tokenization_spaces": False, **languages,
     }  # fmt: skip
     files = tokenizer.files()
-    if T5_FILE in files:
+    if ids_there(tokenizer)[UNKNOWN] >= 0:
+        settings["unk_token"] = tokenizer.pieces[UNKNOWN]
+    if JSON_FILE in files:
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": tokenizer.pieces[special["bos"]]}
+        settings["split_special_tokens"] = not json.loads(files[JSON_FILE])["added_tokens"]  # Ours has none.
+    elif T5_FILE in files:
         sentinels = sum(piece.startswith("<extra_id_") for piece in numbered)
         settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinels}
     else:
@@ -97,11 +134,6 @@ def tokenizer_files(tokenizer: Vocabulary, languages: Mapping[str, str], longest
         files = {name: files.get(name) or folding_whitespace(tokenizer.model) for name in MARIAN_FILES}
         files["vocab.json"] = json.dumps(dict(sorted(numbered.items(), key=lambda item: item[1])), indent=2).encode()
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
-
-
-def _their_padding(tokenizer: Vocabulary) -> int:
-    """Which of our tokens the other library pads with."""
-    return START if tokenizer.pieces[START] == "<pad>" or ids_there(tokenizer)[PAD] < 0 else PAD
 
 
 def _processor(model: bytes, name: str) -> sentencepiece.SentencePieceProcessor:

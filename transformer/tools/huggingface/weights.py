@@ -21,18 +21,20 @@ _NEVER = -100.0
 def read_weights(
     kind: ModuleType, document: dict[str, Any], tensors: Tensors, config: ModelConfig, their_ids: Sequence[int]
 ) -> tuple[Any, dict[str, bool]]:
-    """Also the settings that only the tensors reveal, such as which are tied. `kind` is `t5` or `marian`."""
+    """Also the settings that only the tensors reveal, such as which are tied. `kind` is a module such as `t5`."""
+    if hasattr(kind, "unpack"):
+        kind.unpack(tensors)
     sources = _matrices(kind, document, tensors, config.d_model)
-    is_shared, lacks_a_row = sources["source"] == sources["target"], -1 in their_ids
+    is_shared, lacking_rows = sources["source"] == sources["target"], their_ids.count(-1)
     revealed: dict[str, Any] = {
         "tie_embeddings": is_shared,
         "tie_output": not is_shared or sources["output"] == sources["source"],
-        "output_bias": config.output_bias or lacks_a_row,
+        "output_bias": config.output_bias or lacking_rows > len(config.absent_tokens),
     }
     config = dataclasses.replace(config, **revealed)
     sources["shared"] = sources["source"]
     layout, params, used = kind.layout(config), {}, {kind.OUTPUT, *kind.LOOKUPS, *kind.UNUSED}
-    rows = len(their_ids) - lacks_a_row
+    rows = len(their_ids) - lacking_rows
     for weight in weights_of(config, rows):
         if weight.path == "embedding/bias" and layout.names.get(weight.path, "") not in tensors:
             array = np.zeros(weight.shape, np.float32)
@@ -54,7 +56,7 @@ def their_weights(
     kind: ModuleType, document: dict[str, Any], params: Any, config: ModelConfig, their_ids: Sequence[int]
 ) -> dict[str, np.ndarray]:
     layout, flat = kind.layout(config), flatten_dict(params, sep="/")
-    our_ids = np.argsort(their_ids)[int(-1 in their_ids) :]
+    our_ids = np.argsort(their_ids)[their_ids.count(-1) :]
     lookup_scale, output_scale = kind.scales(document, config.d_model)
     shared, *apart = kind.LOOKUPS
     lookups = [shared] if document.get("share_encoder_decoder_embeddings", True) else apart
@@ -69,6 +71,7 @@ def their_weights(
             tensors |= dict.fromkeys(matrices[use], array * (output_scale if use == "output" else lookup_scale))
         else:
             tensors[layout.name(weight)] = array
+    tensors = kind.pack(tensors) if hasattr(kind, "pack") else tensors
     return {name: np.ascontiguousarray(array) for name, array in tensors.items()}
 
 

@@ -37,7 +37,9 @@ def _table(variants: Sequence[Variant]) -> str:
         [_text(variant.name), str(len(variant.counted)), *(_cell(column[i]) for column in columns.values())]
         for i, variant in enumerate(variants)
     ]
-    caption = "; ".join([first.direction, *sets, f"BLEU is {bleu_label(first.config.data.tokenized)}"])
+    if not first.config.data.is_plain_text:
+        sets.append(f"BLEU is {bleu_label(first.config.data.tokenized)}")
+    caption = "; ".join([first.direction, *sets])
     lines = [
         r"\begin{table}",
         r"\centering",

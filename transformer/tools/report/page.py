@@ -26,7 +26,7 @@ def write_report(workdirs: Sequence[epath.PathLike], output: Path) -> Path:
         for alike in grouped(runs, sweep.dev_set):
             parts += score_tables.overview(alike)
         parts += _settings_and_cost(runs)
-        for alike in grouped((run for run in runs if run.scores), sweep.test_set):
+        for alike in grouped((run for run in runs if "sacrebleu" in run.scores), sweep.test_set):
             parts += [*score_tables.test_details(alike), *_samples(alike)]
         for number, alike in enumerate(grouped((run for run in runs if run.metrics), sweep.dev_set), 1):
             parts += _curves(alike, number, draft)

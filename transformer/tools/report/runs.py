@@ -70,6 +70,8 @@ class Run:
 
     @property
     def direction(self) -> str:
+        if self.config.data.is_plain_text:
+            return f"the task {self.config.data.task}"
         return _listed(self.config, lambda data: f"{data.source_language}-{data.target_language}")
 
     @property
@@ -78,7 +80,7 @@ class Run:
 
     @property
     def known_test_set(self) -> str:
-        return known_test_set(self.config, self.scores) if self.scores else ""
+        return known_test_set(self.config, self.scores) if "sacrebleu" in self.scores else ""
 
     def settings(self) -> dict[str, Any]:
         """With what else sets a run apart. A head's width shows as 0 where it only follows from the others."""

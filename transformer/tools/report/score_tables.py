@@ -31,7 +31,8 @@ def overview(runs: Sequence[Run]) -> list[str]:
             "Test set": _test_set_name(run) if several_test_sets else "",
         }
         rows.append(row)
-    notes = [f"BLEU is {bleu_label(first.config.data.tokenized)}."]
+    is_plain = first.config.data.is_plain_text
+    notes = ["A loss is in nats a token." if is_plain else f"BLEU is {bleu_label(first.config.data.tokenized)}."]
     if entries:
         notes.append("A score that names no entry of `data.corpora` is the mean over the entries.")
     if first.dev_name:
@@ -128,7 +129,8 @@ def _test_set_name(run: Run) -> str:
 
 
 def _test_bleu(run: Run) -> str:
-    return f"{run.scores['sacrebleu']:.2f} ± {run.scores['sacrebleu_interval']:.2f}" if run.scores else ""
+    scores = run.scores
+    return f"{scores['sacrebleu']:.2f} ± {scores['sacrebleu_interval']:.2f}" if "sacrebleu" in scores else ""
 
 
 def _figure(value: float | None, form: str) -> str:

@@ -48,13 +48,14 @@ def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def custom_scores(runs: Sequence[Run]) -> list[str]:
-    """The names of the user's own scores, on dev or on test."""
+    """The names of the scores that a translation run need not have: a task's, and the user's own."""
     names = []
     for run in runs:
         of_entries = tuple(f"_{entry}" for entry in run.config.data.corpora)
         logged = [key.removeprefix("dev_") for key in dev_scores(run) if key.startswith("dev_")]
         names += [name for name in logged if not (_BUILT_IN.match(name) or name.endswith(of_entries))]
         names += run.scores.get("custom_scores", [])
+        names += [name for name in ("loss", "bits_per_byte", "preference_accuracy") if name in run.scores]
     return list(dict.fromkeys(names))
 
 

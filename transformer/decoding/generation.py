@@ -1,0 +1,92 @@
+"""Continues a prompt, and gives the text as it is written."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from transformer.batch import END, PAD, START, UNKNOWN
+from transformer.data.interface import Vocabulary
+from transformer.decoding.beam_search import Search, Sources
+from transformer.decoding.filling import filled
+from transformer.decoding.sampling import sample_key
+from transformer.decoding.task import check_task
+from transformer.decoding.translator import Translator
+from transformer.errors import UserError
+
+USUAL_TOKENS = 200
+_SHORTEST = 32  # Lengths are this or a power of two above it, so few are compiled.
+_start = jax.jit(Search.start, static_argnums=(0, 3))
+_step = jax.jit(Search.step, static_argnums=0)
+
+
+def generate(translator: Translator, prompt: str, tokens: int = USUAL_TOKENS) -> Iterator[str]:
+    """The prompt and what follows it, up to the end token. An encoder fills in the prompt's masks instead."""
+    check_task(translator.config, "generate")
+    if translator.config.data.task == "masked":
+        return iter([filled(translator, prompt)])
+    [history] = translator.tokenizer.encode_text([prompt])
+    if len(history) >= translator.context:
+        raise UserError(
+            f"the prompt has {len(history):,} tokens, and this model's context holds {translator.context - 1:,} "
+            "after the start token. Shorten the prompt."
+        )
+    if translator.config.decode.method == "mbr":
+        raise UserError("decode.method=mbr chooses among translations. To generate, set it to sample or beam.")
+    if tokens < 1:
+        raise UserError(f"cannot generate {tokens} tokens. Ask for 1 or more.")
+    written = _tokens(translator, list(history), tokens)
+    return itertools.chain([prompt], _as_text(translator.tokenizer, history, written))
+
+
+def _tokens(translator: Translator, history: list[int], count: int) -> Iterator[int]:
+    """Whenever the context is full, the search starts again from its last half."""
+    decode, context = translator.config.decode, translator.context
+    decode = decode if decode.method == "beam" else dataclasses.replace(decode, beam_size=1)
+    banned = PAD, START, UNKNOWN, *map(translator.tokenizer.pieces.index, sorted(translator.tokenizer.tags))
+    search = Search(translator.models, decode, 1, banned)
+    while count:
+        limit = min(count, context - len(history))
+        for token in _until(limit, search, translator.variables, history, draw=count):
+            yield token
+            history.append(token)
+            count, limit = count - 1, limit - 1
+        if limit:
+            return
+        history = history[-(context // 2) :]
+
+
+def _until(limit: int, search: Search, variables: Sequence, history: Sequence[int], draw: int) -> Iterator[int]:
+    """With one beam, a token is certain as soon as it is chosen. With more, none is before the end."""
+    prompt = np.zeros((1, _rounded(len(history))), np.int32)
+    prompt[0, : len(history)] = [*history[:-1], END][: len(history)]  # As a source, which is read shifted right.
+    key, start = np.array([sample_key(history, draw)], np.uint32), np.array([START, *history][-1:], np.int32)
+    sources = Sources._make((prompt, np.array([limit], np.int32), key, None, start))
+    state = _start(search, variables, sources, _rounded(limit))
+    for given in itertools.count():
+        state = _step(search, variables, state)
+        beams = jax.device_get(state.beams)
+        is_greedy = search.config.beam_size == 1
+        if beams.done[0]:
+            rest = beams.finished_tokens[0, 0, given if is_greedy else 0 :].tolist()
+            yield from itertools.takewhile(lambda token: token > END, rest)
+            return
+        if is_greedy:
+            yield int(beams.tokens[0, 0, given])
+
+
+def _rounded(length: int) -> int:
+    return max(_SHORTEST, 1 << (length - 1).bit_length())
+
+
+def _as_text(tokenizer: Vocabulary, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """A token's text depends on the one before it, and may be only a part of a character."""
+    before, pending = before[-4:], []
+    for token in itertools.chain(tokens, [PAD]):
+        pending.append(token)
+        text = tokenizer.decode_text(before + pending)[len(tokenizer.decode_text(before)) :]
+        if token == PAD or (text and not text.endswith("\ufffd")):
+            yield text
+            before, pending = pending, []
