@@ -13,14 +13,16 @@ from ml_collections import ConfigDict
 from transformer.errors import UserError
 from transformer.presets import load_config
 
-FAMILIES = {"masked": "encoder_only", "denoising": "transformer"}
+# Each task's family, and the steps that cost it 3.6e13 FLOPs.
+TASKS = {"masked": ("encoder_only", 1940), "denoising": ("transformer", 1360)}
 
 
 def get_config(task: str = "") -> ConfigDict:
-    if task not in FAMILIES:
+    if task not in TASKS:
         raise UserError("name a task, as in multi30k_pretraining.py:masked or multi30k_pretraining.py:denoising")
     config = load_config("multi30k_few_pairs")
     config.data.update(task=task, train="", dev="held_out:500", test="", max_length=32)
-    config.model.update(family=FAMILIES[task], dropout=0.0)
-    config.train.update(steps=1000, batch_tokens=4000)
+    config.model.family, config.train.steps = TASKS[task]
+    config.model.dropout = 0.0
+    config.train.batch_tokens = 4000
     return config

@@ -1,4 +1,4 @@
-"""A Marian, T5, GPT-2 or LLaMA model with its tokenizer, for Hugging Face's `transformers`. Writing it needs no PyTorch."""
+"""A Marian, T5, GPT-2 or LLaMA model with its tokenizer, for `transformers`. Writing it needs no PyTorch."""
 
 import json
 import logging

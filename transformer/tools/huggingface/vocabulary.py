@@ -112,7 +112,7 @@ def _special_tokens(tokenizer: Vocabulary) -> dict[str, int]:
 
 
 def tokenizer_files(tokenizer: Vocabulary, languages: Mapping[str, str], longest: int) -> dict[str, bytes]:
-    """A SentencePiece vocabulary of our own goes out as Marian's, whatever the model is, because T5's cannot hold BPE."""
+    """Our own SentencePiece model goes out as Marian's, whatever the model is, because T5's cannot hold BPE."""
     numbered = {piece: token for piece, token in zip(tokenizer.pieces, ids_there(tokenizer), strict=True) if token >= 0}
     special = _special_tokens(tokenizer)
     settings: dict[str, Any] = {
