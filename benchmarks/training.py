@@ -25,6 +25,7 @@ from benchmarks.contest import (
 from transformer.config import Config
 from transformer.data.batches import Batches
 from transformer.data.run_data import Corpora
+from transformer.data.windows import Windows
 
 MODELS = {
     "tiny": {"encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "heads": 4},
@@ -39,7 +40,7 @@ def ours(config: Config) -> Iterator[float]:
     return steps_on(config, batches, len(data.tokenizer))
 
 
-def steps_on(config: Config, batches: Batches, vocab_size: int) -> Iterator[float]:
+def steps_on(config: Config, batches: Batches | Windows, vocab_size: int) -> Iterator[float]:
     """The loop's own feed and step."""
     from transformer.families import build_model
     from transformer.hardware import settle_dtype
@@ -54,7 +55,7 @@ def steps_on(config: Config, batches: Batches, vocab_size: int) -> Iterator[floa
     state, requests = trainer.initial_state(), Requests(trainer.mesh, 0).on_devices()
     with prefetched(batches.content, trainer) as feed:
         for step in itertools.count(1):
-            given = feed(step, state.params)
+            given = feed(step, state)
             state, report = steps[given.shape](state, given.batch, np.int32(step), requests)
             report.loss.block_until_ready()  # Nothing may run on into a peer's turn.
             yield given.tokens

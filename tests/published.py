@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import pytest
 import sentencepiece
@@ -31,7 +32,7 @@ def save(model, folder, scale=0.3):
     with torch.no_grad():
         for name, weight in model.state_dict(keep_vars=True).items():
             if "embed_positions" not in name:
-                weight.normal_(float("norm.weight" in name), scale)
+                weight.normal_(float(bool(re.search(r"(norm|ln_.)\.weight", name.lower()))), scale)
     model.save_pretrained(folder)
     return folder
 
@@ -73,6 +74,35 @@ def marian(folder, tags=(), **changes):
     return save(transformers.MarianMTModel(config), folder)
 
 
+def language_model(folder, kind, **changes):
+    """GPT-2 has one special token, and LLaMA two. BERT's lie among its words."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    text = [side for pair in TEXT for side in pair] + ["English: a\nGerman: b\n\n"]
+    sizes = {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 24}
+    if kind == "bert":
+        cutter = tokenizers.BertWordPieceTokenizer(lowercase=False)
+        cutter.train_from_iterator(text, 120, show_progress=False)
+        names = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")}
+        ends = [(name, cutter.token_to_id(name)) for name in ("[SEP]", "[CLS]")]
+        cutter.post_processor = tokenizers.processors.BertProcessing(*ends)
+        model = transformers.BertForPreTraining(transformers.BertConfig(vocab_size=120, **sizes | changes))
+    else:
+        cutter = tokenizers.ByteLevelBPETokenizer()
+        cutter.train_from_iterator(text, 330, show_progress=False)
+        special = ["<|endoftext|>"] if kind == "gpt2" else ["<|start|>", "<|end|>"]
+        cutter.add_special_tokens(special)
+        names = {"bos_token": special[0], "eos_token": special[-1]}
+        sizes |= {"vocab_size": cutter.get_vocab_size(), "max_position_embeddings": 240}
+        sizes |= {f"{name}_id": cutter.token_to_id(piece) for name, piece in names.items()}
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **sizes | changes)
+        )
+    save(model, folder)
+    cutter.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(names | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
 def log_probs(folder, pairs, prefix=""):
     """Of each target, by `transformers`."""
     import transformers
@@ -89,9 +119,9 @@ def log_probs(folder, pairs, prefix=""):
     return [log_prob(source, target) for source, target in pairs]
 
 
-def import_t5_small(folder):
+def import_from_the_hub(folder, name="google-t5/t5-small"):
     """The real model, into `folder`/run, by way of `folder`/hub."""
-    name, online = "google-t5/t5-small", {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")}
+    online = {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")}
     result = toy.finish(toy.launch(["import", f"--model={name}", f"--workdir={folder}/run"], **online))
     if result.code == 69:
         pytest.skip(f"{name} cannot be downloaded")

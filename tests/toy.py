@@ -33,6 +33,14 @@ MODERN = {
     "optimizer.muon": True, "optimizer.schedule": "linear", "optimizer.weight_decay": 0.1,
     "train.r_drop": 2, "train.moving_average": 0.8, "decode.average": 1,
 }  # fmt: skip
+# What each task of plain text changes in those settings. None leaves one out.
+PLAIN = {"data.train": "train.en+train.de", "data.dev": "dev.en", "data.test": "test.en", "data.max_length": 16}
+PLAIN |= {"data.row_length": None, "data.vocab_size": 400, "train.batch_tokens": 150}
+TASKS = {
+    "text": PLAIN | {"data.task": "text", "model.family": "decoder_only", "model.encoder_layers": None},
+    "masked": PLAIN | {"data.task": "masked", "model.family": "encoder_only", "model.decoder_layers": None},
+    "denoising": PLAIN | {"data.task": "denoising"},
+}
 
 
 class Result(NamedTuple):
@@ -69,7 +77,8 @@ def write_corpus(folder):
 
 def train_flags(corpus, workdir, changes=None):
     settings = SETTINGS | {"data.dir": corpus} | (changes or {})
-    return ["train", "--config=demo", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in settings.items())]
+    flags = (f"--config.{name}={value}" for name, value in settings.items() if value is not None)
+    return ["train", "--config=demo", f"--workdir={workdir}", *flags]
 
 
 def launch(arguments, devices=1, before=(), program=PROGRAM, **environment):
@@ -187,7 +196,7 @@ def model_and_params(vocab_size=23, seed=0, kind=None, **changes):
     return model, jax.tree.map_with_path(draw, nn.unbox(abstract_variables(model)))
 
 
-def gradients(model, params, batch, config=None, step=3, microbatches=1, mesh=None, **custom):
+def gradients(model, params, batch, config=None, step=3, microbatches=1, mesh=None, reference=None, **custom):
     """The mean loss and its further terms, and the gradients, as a training step works them out."""
     import jax
 
@@ -199,7 +208,8 @@ def gradients(model, params, batch, config=None, step=3, microbatches=1, mesh=No
 
     config = config or Config()
     trainer = Trainer(config, model, mesh or make_mesh(config.mesh), CustomParts(**custom))
-    return jax.jit(trainer.gradients, static_argnums=3)(State(params, None), batch, step, microbatches)
+    state = State(params, None, reference=reference)
+    return jax.jit(trainer.gradients, static_argnums=3)(state, batch, step, microbatches)
 
 
 def searcher(members, n_best=1, never=(0, 1, 3), mesh=None, **settings):

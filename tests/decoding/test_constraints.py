@@ -49,7 +49,7 @@ def test_a_random_t5_writes_what_it_does_in_transformers(tmp_path):
 
 @pytest.mark.full
 def test_t5_small_writes_what_it_does_in_transformers(tmp_path):
-    published.import_t5_small(tmp_path)
+    published.import_from_the_hub(tmp_path)
     [folder] = tmp_path.glob("hub/hub/*/snapshots/*")
     lines = ["The house is wonderful.", "The red car follows the red car, and the red car follows the red car.", "Hi."]
     assert_as_in_transformers(folder, tmp_path / "run", lines, ["Dieses Gebäude", "", "Guten"], extra_length=12)

@@ -233,7 +233,7 @@ def test_import_overwrites_nothing(cli, t5, run_copy):
 
 @pytest.mark.full
 def test_t5_small_translates_as_in_transformers(tmp_path):
-    published.import_t5_small(tmp_path)
+    published.import_from_the_hub(tmp_path)
     ours = Translator.load(tmp_path / "run", {"model.dtype": "float32", "decode.beam_size": 1})
     assert toy.flat(ours.params).size == 60_506_624
     assert ours.translate(["The house is wonderful."]) == ["Das Haus ist wunderbar."]

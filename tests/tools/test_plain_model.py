@@ -3,6 +3,7 @@
 import pytest
 import toy
 
+from transformer.families import build_model
 from transformer.runs import probe
 from transformer.tools.plain_model import plain_log_probs
 
@@ -16,9 +17,11 @@ T5 = {"positions": "relative", "relative_buckets": 8, "relative_distance": 6, "n
         {"positions": "learned", "tie_embeddings": False, "feed_forward": "gelu", "d_k": 3, "d_v": 3},
         {"positions": "rotary", "feed_forward": "swiglu", "norm_epsilon": 1e-2},
         T5 | {"feed_forward": "geglu", "biases": False, "tie_output": False, "attention_scores": "unscaled"},
+        {"family": "decoder_only", "positions": "rotary", "rotary_base": 50, "kv_heads": 1, "absent_tokens": (0, 1)},
+        {"family": "encoder_only", "embedding_norm": True, "scale_embeddings": False, "norm_bias": False},
     ],
 )
 def test_it_gives_the_models_log_probabilities(changes):
-    model, params = toy.model_and_params(encoder_layers=1, **changes)
+    model, params = toy.model_and_params(kind=build_model, encoder_layers=1, **changes)
     plain = plain_log_probs(model.config, params, probe.probe_batch(model))
     assert plain == pytest.approx(probe.take(model, params, 1)["log_probs"], abs=1e-4)

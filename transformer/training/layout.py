@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
@@ -105,4 +104,7 @@ def _accumulate(function: Callable[[Batch], Any], rows: Batch, microbatches: int
     if microbatches == 1:
         return function(rows)
     traced_once = jax.jit(function)  # For its shapes, and for the loop.
-    return optax.microbatch(traced_once, argnums=0, microbatch_size=len(rows.rows) // microbatches)(rows)
+    size = len(rows.rows) // microbatches  # Spelled out, because plain text has a source of length 0.
+    parts = jax.tree.map(lambda x: x.reshape(size, microbatches, *x.shape[1:]).swapaxes(0, 1), rows)
+    zero = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(jax.tree.map(lambda x: x[0], parts)))
+    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, traced_once(part)), None), zero, parts)[0]

@@ -1,0 +1,155 @@
+"""Plain text: how it is read, held out, cut into windows and corrupted."""
+
+import gzip
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import toy
+
+from transformer import UserError
+from transformer.batch import END, START
+from transformer.config import DataConfig
+from transformer.corpora import plain
+from transformer.data.examples import MASK, Corruption, example_lengths
+from transformer.data.json_tokenizer import JsonTokenizer
+from transformer.data.plain_corpora import PlainCorpora
+
+TEXT = "".join(f"{source}\n  {target}é.\n\n" for source, target in toy.sentence_pairs(100))
+
+
+def load(folder, content=TEXT, name="a.txt", **settings):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    usual = {"task": "text", "train": name, "dir": str(folder), "vocab_size": 300, "max_length": 20}
+    return PlainCorpora(DataConfig(**usual | settings)).load()
+
+
+def training_text(data):
+    return data.tokenizer.decode_text(data.components[0].store.tokens.tolist())
+
+
+@pytest.mark.parametrize("kind", ["bpe", "characters"])
+def test_any_text_comes_back_as_it_went_in(kind):
+    tokenizer, rng = JsonTokenizer.train([TEXT], 300, kind), random.Random(0)
+    texts = ["".join(rng.choices([*" \t\naé狗🐕▁Ġ", "<s>", "</s>", "<0x80>"], k=30)) for _ in range(50)]
+    encoded = tokenizer.encode_text(texts)
+    assert list(map(tokenizer.decode_text, encoded)) == texts
+    assert min(map(min, encoded)) > 3
+
+
+@pytest.mark.parametrize(
+    "saved", [lambda text: text.replace(b"\n", b"\r\n"), lambda text: b"\xef\xbb\xbf" + text, gzip.compress]
+)
+def test_a_file_as_people_save_it_gives_the_same_tokens(tmp_path, saved):
+    assert load(tmp_path, saved(TEXT.encode()), "b.txt").digest == load(tmp_path).digest
+
+
+def test_blocks_are_cut_as_the_whole_text_would_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(plain, "BLOCK", 50)
+    data = load(tmp_path, TEXT + "x")
+    assert data.components[0].store.tokens.tolist() == [*data.tokenizer.encode_text([TEXT + "x"])[0], END]
+
+
+def test_a_line_may_have_any_length(tmp_path):
+    text = "word " * 300_000
+    assert training_text(load(tmp_path, text, vocabulary="characters")) == text
+
+
+@pytest.mark.parametrize(("dev", "test"), [("10%", "2.5%"), ("7", "3"), ("1000", "5%")])
+def test_held_out_text_is_the_end_and_nothing_is_lost(tmp_path, dev, test):
+    data = load(tmp_path, dev=f"held_out:{dev}", test=f"held_out:{test}")
+    [(_, dev_text)], [(_, test_text)] = (data.held_out[split][""] for split in ("dev", "test"))
+    assert training_text(data) + dev_text + test_text == TEXT
+    if dev == "10%":
+        assert len(dev_text) == np.ceil(len(TEXT) / 10)
+    else:
+        assert dev_text.count("\n") in {"7": [7], "1000": [27, 28]}[dev]  # At most a tenth.
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        ("a.tsv", "a\tb\n", {}, "holds pairs"),
+        ("a.txt", "a\tb\n" * 9, {}, "tabs in most lines"),
+        ("a.txt", TEXT, {"train": "a.txt,a.txt"}, "holds pairs"),
+        ("a.en", TEXT, {"train": "a"}, "holds pairs"),
+        ("a.txt", b"one\ntwo\nthr\xe9e\n", {}, "line 3: not UTF-8"),
+        ("a.txt", TEXT.encode("utf-16"), {}, "UTF-16"),
+        ("a.txt", " \n\n", {}, "no text to train on"),
+        ("a.txt", TEXT, {"dev": "held_out:half"}, "a number of lines, or a share"),
+        ("a.txt", "one line", {"dev": "held_out:5"}, "finds no text"),
+    ],
+    ids=range(9),
+)
+def test_what_is_no_plain_text_is_refused(tmp_path, name, content, settings, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, content, name, **settings)
+
+
+def test_dev_text_that_training_has_is_reported(tmp_path, caplog):
+    (tmp_path / "dev.txt").write_text(f"{'new ' * 20}\n{max(TEXT.splitlines(), key=len)}\n")
+    load(tmp_path, dev="dev.txt")
+    assert "1 long lines of dev are in the training text" in caplog.text
+
+
+def test_an_epoch_shows_each_token_once_after_the_one_before_it(tmp_path):
+    data = load(tmp_path, "".join(map(chr, range(0x4E00, 0x4E00 + 399))), vocabulary="characters", vocab_size=1000)
+    tokens, windows = data.components[0].store.tokens.tolist(), data.batches(50, seed=3)
+    before = dict(zip(tokens, [START, *tokens], strict=False))
+    epochs = [[one for step in range(first, first + 8) for one in windows.content(step).examples] for first in (1, 9)]
+    for examples in epochs:
+        assert sorted(np.concatenate([one.labels for one in examples])) == sorted(tokens)
+        assert all(one.target[0] == before[one.labels[0]] for one in examples)
+        assert all((one.target[1:] == one.labels[:-1]).all() for one in examples)
+    assert epochs[0][0].labels[0] != epochs[1][0].labels[0]
+
+
+def test_corpora_get_their_shares(tmp_path):
+    (tmp_path / "b.txt").write_text(TEXT.upper()[:900])
+    corpora = {"a": {"train": "a.txt"}, "b": {"train": "b.txt", "weight": 3}, "c": {"train": "a.txt", "weight": 0}}
+    windows = load(tmp_path, corpora=corpora).batches(20, seed=0)
+    assert sum((Counter(windows.content(step).corpus_tokens) for step in range(1, 101)), Counter()) == {
+        "a": 500,
+        "b": 1500,
+    }
+
+
+def corrupted(folder, task):
+    config = DataConfig(task=task, max_length=202 if task == "masked" else 201)
+    tokenizer = load(folder, task=task, max_length=config.max_length, vocab_size=400).tokenizer
+    corrupt, rng = Corruption(config, tokenizer), np.random.RandomState(0)
+    windows = rng.randint(270, 380, (300, 200))
+    examples = [corrupt(window, rng) for window in windows]
+    assert {(len(one.source), len(one.labels)) for one in examples} == {example_lengths(config)}
+    return tokenizer, windows, examples
+
+
+def test_berts_shares_of_masked_random_and_kept_tokens(tmp_path):
+    tokenizer, windows, examples = corrupted(tmp_path, "masked")
+    for window, one in zip(windows, examples, strict=True):
+        restored = one.source.copy()
+        restored[one.positions] = one.labels
+        assert (restored.tolist(), len(set(one.positions))) == ([START, *window, END], 30)
+    shown = np.concatenate([one.source[one.positions] for one in examples])
+    masked, kept = (
+        np.mean(shown == tokenizer.pieces.index(MASK)),
+        np.mean(shown == np.ravel([e.labels for e in examples])),
+    )
+    assert [masked, 1 - masked - kept, kept] == pytest.approx([0.8, 0.1, 0.1], abs=0.012)
+    assert shown.min() > 3
+    assert np.bincount(np.ravel([one.positions for one in examples]))[1:].min() > 20  # Of 45 on average.
+
+
+def test_t5s_spans(tmp_path):
+    tokenizer, windows, examples = corrupted(tmp_path, "denoising")
+    sentinels, lengths = [tokenizer.pieces.index(f"<extra_id_{number}>") for number in range(10)], []
+    for window, one in zip(windows, examples, strict=True):
+        places = np.flatnonzero(np.isin(one.labels, sentinels))
+        spans = {span[0]: span[1:] for span in np.split(one.labels[:-1], places[1:])}
+        assert list(spans) == sentinels == [token for token in one.source if token in spans]
+        assert [token for read in one.source for token in spans.get(read, [read])] == [*window, END]
+        assert one.target.tolist() == [START, *one.labels[:-1]]
+        lengths += map(len, spans.values())
+    assert (np.mean(lengths), sum(lengths) / windows.size, min(lengths)) == (3, 0.15, 1)
+    assert lengths.count(1) / len(lengths) == pytest.approx(9 / 29, abs=0.03)  # With 9 cuts among 29 places.
