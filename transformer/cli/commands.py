@@ -62,10 +62,11 @@ def _train(flags: Namespace) -> None:
 def _print_sample(flags: Namespace, should_print: bool) -> None:
     from transformer.decoding.generation import generate
     from transformer.decoding.translator import Translator
+    from transformer.model.interface import can_search
 
     sampling = {"decode.method": "sample"}
     translator = Translator.load(flags.workdir, sampling, flags.custom.get("model"))  # Every host must take part.
-    if should_print:
+    if should_print and can_search(translator.model):
         log.info("A sample:")
         _print_as_it_comes(generate(translator, ""))
 

@@ -14,13 +14,11 @@ from transformer.corpora.text import Pair, align, format_of, read_lines
 from transformer.errors import UserError
 
 TABLES = ".tsv", ".csv", ".txt", ".tab"  # The last two are plain text where one side is needed.
+RECORDS = dict.fromkeys((".jsonl", ".ndjson", ".json"), records.read_json_lines) | {".parquet": records.read_parquet}
 BOTH_SIDES: dict[str, Callable[[epath.Path, Reading, Counter[str]], Iterator[Pair]]] = {
     ".tsv": table.read_table,
     ".csv": table.read_table,
-    ".jsonl": records.read_json_lines,
-    ".ndjson": records.read_json_lines,
-    ".json": records.read_json_lines,
-    ".parquet": records.read_parquet,
+    **RECORDS,
     ".tmx": markup.read_tmx,
     ".xml": markup.read_wmt_xml,
     **dict.fromkeys(xliff.SUFFIXES, xliff.read_xliff),

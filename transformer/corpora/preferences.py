@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from transformer.corpora.files import read_one_file
+from transformer.corpora.files import RECORDS, TABLES, read_one_file
 from transformer.corpora.labels import MissingColumns, Reading
-from transformer.corpora.text import Chosen, Pair
+from transformer.corpora.text import Chosen, Pair, format_of
 from transformer.errors import UserError
 
 _SOURCES = "prompt", "source"  # Beside a prompt, `source` says where a record is from.
@@ -23,6 +23,8 @@ def no_preferences(name: object) -> UserError:
 
 def source_column(path: epath.Path, reading: Reading) -> str | None:
     """None if the file holds no preferences."""
+    if format_of(path) not in (*TABLES, *RECORDS):
+        return None
     for name in [reading.columns[0]] if reading.columns[0] else _SOURCES:
         try:
             for output in ("chosen", "rejected"):

@@ -46,7 +46,7 @@ def _tokens(translator: Translator, history: list[int], count: int) -> Iterator[
     decode, context = translator.config.decode, translator.context
     decode = decode if decode.method == "beam" else dataclasses.replace(decode, beam_size=1)
     banned = PAD, START, UNKNOWN, *map(translator.tokenizer.pieces.index, sorted(translator.tokenizer.tags))
-    search = Search(translator.models, decode, 1, banned)
+    search = dataclasses.replace(translator.scheduler(decode).search, never_written=banned)  # Text has line breaks.
     while count:
         limit = min(count, context - len(history))
         for token in _until(limit, search, translator.variables, history, draw=count):

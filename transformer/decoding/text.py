@@ -24,7 +24,7 @@ _OVERRIDABLE = (
     "model.dtype", "data.tokenized", "data.bleu_tokenizer", "data.source_column", "data.target_column",
     "data.clean_sources",
 )  # fmt: skip
-_LANGUAGES = "data.source_language", "data.target_language"  # Plain text has none, so examples may bring any.
+_FOR_PLAIN_TEXT = "data.tables", "data.source_language", "data.target_language"  # Examples may bring any languages.
 
 
 class Translation(NamedTuple):
@@ -162,7 +162,7 @@ class TextTranslator(abc.ABC):
 def config_to_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Config:
     """A setting of `data` applies to every entry, even one that has its own."""
     config = folder.config()
-    allowed = _OVERRIDABLE + (_LANGUAGES if config.data.task == "text" else ())
+    allowed = _OVERRIDABLE + (_FOR_PLAIN_TEXT if config.data.is_plain_text else ())
     if {config.data.task, overrides.get("data.task")} <= {"translation", "preferences"}:  # It says how a test is read.
         allowed += ("data.task",)
     for name in overrides:
