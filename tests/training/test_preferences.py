@@ -115,3 +115,15 @@ def test_rank_chooses_the_best_and_the_worst_sample(cli, corpus, unbroken, tmp_p
     assert run(flags, custom={"reward": lambda sources, outputs, references: [-len(one) for one in outputs]}) == 0
     assert_ranked_by(lambda output, _: -len(output))
     assert run(flags, custom={"reward": lambda *_: 1.0}) == 2
+
+
+@pytest.mark.full
+def test_the_docs_example_of_a_second_run_as_the_reward(corpus, unbroken, tmp_path):
+    shutil.copytree(unbroken, tmp_path / "runs/few")
+    shutil.copytree(toy.shared_run(corpus, "one device", toy.EVERY_STEP), tmp_path / "runs/dpo")
+    toy.write_pairs(tmp_path / "more", toy.sentence_pairs(40))
+    [example] = toy.examples("pretraining.md")
+    program = "-c", f"import os; os.chdir({str(tmp_path)!r})\n{example}"
+    flags = "--workdir=rl", "--config.train.steps=2", "--config.train.batch_tokens=30", "--config.decode.extra_length=3"
+    assert toy.finish(toy.launch(flags, program=program)).code == 0
+    assert toy.metrics(tmp_path / "rl")[-1]["reward"] != 0

@@ -36,7 +36,7 @@ def holds(config: ModelConfig) -> dict[str, Any]:
 
 def settings(document: dict[str, Any]) -> dict[str, Any]:
     require(document, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    ours = {name: document.get(key, default) for name, (key, default) in _SIZES.items()} | _ALWAYS
+    ours: dict[str, Any] = {name: document.get(key, default) for name, (key, default) in _SIZES.items()} | _ALWAYS
     ours["d_ff"] = document.get("n_inner") or 4 * ours["d_model"]
     return ours | {"feed_forward": choice(document, "activation_function", "gelu_new", _ACTIVATIONS)}
 

@@ -65,11 +65,10 @@ def _json_vocabulary(files: ModelFiles, document: Mapping[str, Any], rows: int) 
         numbered = tokenizers.Tokenizer.from_file(str(files.path(JSON_FILE))).get_vocab()
     except Exception as error:  # The library raises no narrower class.
         raise UserError(f"cannot read {files.path(JSON_FILE)} ({error}). Save the tokenizer anew.") from None
+    stated: list[Any] = [document.get(f"{name}_token_id") for name in ("pad", "bos", "eos")]
     if document["model_type"] == "bert":
-        pad, start, end = (numbered.get(piece) for piece in ("[PAD]", "[CLS]", "[SEP]"))
-    else:
-        ids = (document.get(f"{name}_token_id") for name in ("pad", "bos", "eos"))
-        pad, start, end = (token[0] if isinstance(token, list) and token else token for token in ids)
+        stated = [numbered.get(piece) for piece in ("[PAD]", "[CLS]", "[SEP]")]
+    pad, start, end = (token[0] if isinstance(token, list) and token else token for token in stated)
     if end not in range(rows) or max(numbered.values(), default=rows) >= rows:
         raise UserError(f"the tokenizer of {files.model} does not fit its config.json. Save the two together.")
     special = {END: end}
