@@ -53,6 +53,7 @@ def test_so_does_its_export_after_fine_tuning(cli, corpus, tmp_path, kind):
     run = imported(tmp_path, kind)
     tuned = fine_tune(cli, corpus, run, tmp_path / "tuned", {"data.task": "text", "data.train": "train.de"})
     before, after = (transformer.open_run(one) for one in (run, tuned))
+    assert after.config.model.dropout == {"gpt2": 0.1, "llama": 0}[kind]
     assert abs(toy.flat(before.params) - toy.flat(after.params)).max() > 1e-3
     assert cli("export", f"--workdir={tuned}", "--format=huggingface", f"--output={tmp_path}/out").code == 0
     assert_agree(tuned, tmp_path / "out")

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from transformer.config import SETTINGS, Config, DecodeConfig
+from transformer.config import SETTINGS, Config, DecodeConfig, ModelConfig
 from transformer.data.entries import direction_of
 from transformer.data.interface import Vocabulary
 from transformer.data.plain_corpora import PlainCorpora
@@ -34,6 +34,8 @@ def with_inherited(config: Config, workdir: epath.PathLike | None = None) -> Con
     theirs = parent.flat()
     shaping = [name for name, entry in SETTINGS.items() if entry.metadata.get("architecture")]
     changes: dict[str, Any] = {name: theirs[name] for name in shaping if given[name] == SETTINGS[name].default}
+    if parent.model.family == "decoder_only" and config.model.dropout == ModelConfig.dropout:
+        changes["model.dropout"] = parent.model.dropout  # LLaMA has never met any, and would be ruined by it.
     if takes_an_encoder(config, parent):
         changes = {name: value for name, value in changes.items() if name not in _BESIDE_THE_ENCODER}
     if config.data.is_plain_text and parent.data.is_plain_text and config.decode.max_length == DecodeConfig.max_length:
