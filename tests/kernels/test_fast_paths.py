@@ -14,6 +14,7 @@ from transformer.batch import Batch
 from transformer.kernels import fused_attention, slots
 from transformer.kernels import softmax as softmaxes
 from transformer.kernels.candidates import top_k
+from transformer.kernels.gelu import gelu
 from transformer.model.attention import Memory
 from transformer.model.dropout import NO_NOISE
 from transformer.model.interface import variables_of
@@ -239,3 +240,10 @@ def test_in_bfloat16_only_what_lies_between_products_is_narrow():
     cache = jax.eval_shape(lambda: model.apply({"params": params}, row.tokens, 2, 4, method="start_decoding"))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((inside, cache.past, cache.source))} == {"bfloat16"}
     assert {leaf.dtype.name for leaf in jax.tree.leaves((logits, layer["self_residual"]))} == {"float32"}
+
+
+def test_gelu_and_its_derivatives_are_the_exact_ones():
+    x, ours, theirs = jnp.linspace(-8, 8, 401), gelu, lambda x: jax.nn.gelu(x, approximate=False)
+    for _ in range(3):
+        np.testing.assert_allclose(jax.vmap(ours)(x), jax.vmap(theirs)(x), atol=2e-6)
+        ours, theirs = jax.grad(ours), jax.grad(theirs)

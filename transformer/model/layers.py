@@ -10,13 +10,14 @@ import jax
 from jaxtyping import Array, Bool, Float
 
 from transformer.config import ModelConfig
+from transformer.kernels.gelu import gelu
 from transformer.model.dropout import Noise, dropout
 from transformer.model.products import einsum
 
 Activation = Callable[[Array], Array]
 ACTIVATIONS: dict[str, Activation] = {
     "relu": nn.relu,
-    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu": gelu,
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),
     "swish": nn.silu,
 }
