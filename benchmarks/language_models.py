@@ -44,12 +44,12 @@ class Peer:
         logits = self.model(masked).logits.diagonal().T
         return logits.double().log_softmax(1).gather(1, tokens[:, None]).ravel()[1:-1].numpy()
 
-    def continuation(self, prompt: str, tokens: int) -> str:
-        """As in our search, the first token is not the end, and none is a start, padding or unknown token."""
+    def continuation(self, prompt: str, tokens: int, least: int = 0) -> str:
+        """As in our search, no token is a start, padding or unknown token, and a translation has at least one."""
         given, config = self._after_the_start(prompt), self.model.config
-        banned = {config.bos_token_id, config.pad_token_id} - {config.eos_token_id, None}
+        banned = {config.bos_token_id, self.tokenizer.pad_token_id} - {config.eos_token_id, None}
         banned |= {self.tokenizer.convert_tokens_to_ids("<unk>")} if "<unk>" in self.tokenizer.get_vocab() else set()
-        search = {"do_sample": False, "min_new_tokens": 1, "suppress_tokens": list(banned) or None}
+        search = {"do_sample": False, "min_new_tokens": least, "suppress_tokens": list(banned) or None}
         written = self.model.generate(given, attention_mask=given >= 0, max_new_tokens=tokens, **search)
         written = written[0, given.shape[1] :].tolist()
         return self.tokenizer.decode(list(itertools.takewhile(config.eos_token_id.__ne__, written)))
@@ -79,7 +79,7 @@ def agreement(workdir: Any, model: str, pairs: Sequence[Pair], shots: int = 2, t
     continued = ["".join(generate(ours, one, tokens)) == one + peer.continuation(one, tokens) for one in prompts]
     few_shot = FewShotTranslator(ours, pairs[:shots])
     limits = [few_shot.query(source).limit for source in ours.tokenizer.encode(lines)]
-    theirs = (peer.continuation(few_shot.prompt(line), limit) for line, limit in zip(lines, limits, strict=True))
+    theirs = (peer.continuation(few_shot.prompt(line), limit, 1) for line, limit in zip(lines, limits, strict=True))
     translations = zip(few_shot.translate(lines), theirs, strict=True)
     translated = [one == fold_whitespace(other.partition("\n")[0]) for one, other in translations]
     return found | {"same continuation": continued, "same few-shot translation": translated}

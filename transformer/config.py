@@ -652,6 +652,8 @@ class Config:
         follows = self.data.is_plain_text or self.decode.max_length < self.data.max_length
         if follows and self.decode.max_length == DecodeConfig.max_length:
             changes["decode.max_length"] = self.data.max_length
+        if self.data.task == "text" and self.decode.beam_size == DecodeConfig.beam_size:
+            changes["decode.beam_size"] = 1  # So that `generate` can print as it goes.
         if self.data.is_plain_text and self.train.best_by == TrainConfig.best_by:
             changes["train.best_by"] = "dev_perplexity"
         if self.data.vocabulary == "characters" and self.decode.extra_length == DecodeConfig.extra_length:

@@ -88,9 +88,16 @@ def test_what_is_no_plain_text_is_refused(tmp_path, name, content, settings, mes
 
 
 def test_dev_text_that_training_has_is_reported(tmp_path, caplog):
-    (tmp_path / "dev.txt").write_text(f"{'new ' * 20}\n{max(TEXT.splitlines(), key=len)}\n")
-    load(tmp_path, dev="dev.txt")
-    assert "1 long lines of dev are in the training text" in caplog.text
+    lines = [f"Line {number:04}." for number in range(99)]  # Six of them make a passage.
+    (tmp_path / "dev.txt").write_text("\n".join([*lines[20:28], *reversed(lines)]))
+    load(tmp_path, "\n".join(lines), dev="dev.txt")
+    assert "3 lines of dev are in the training text" in caplog.text
+
+
+def test_a_file_does_not_run_on_into_the_next(tmp_path):
+    for name, text in {"b": "one", "c": "", "d": "two\n", "e": "three"}.items():
+        (tmp_path / name).write_text(text)
+    assert load(tmp_path, dev="b+c+d+e").held_out["dev"] == {"": [("", "one\ntwo\nthree")]}
 
 
 def test_an_epoch_shows_each_token_once_after_the_one_before_it(tmp_path):

@@ -12,7 +12,12 @@ from benchmarks.language_models import agreement
 from transformer.tools.huggingface.importer import import_model
 
 PAIRS = toy.sentence_pairs(5, seed=5)
-KINDS = {"gpt2": {}, "llama": {"num_key_value_heads": 2, "rope_theta": 50.0, "head_dim": 6}, "bert": {}}
+# That padding is an ordinary token, and must stay one.
+KINDS = {
+    "gpt2": {"pad_token_id": 220},
+    "llama": {"num_key_value_heads": 2, "rope_theta": 50.0, "head_dim": 6},
+    "bert": {},
+}
 TUNING = {"train.steps": 2, "train.batch_tokens": 64, "optimizer.learning_rate": 0.1, "data.max_length": 32}
 TUNING |= {"data.dev": "", "data.test": "", "train.keep_best": False, "decode.weights": "average"}
 
@@ -45,6 +50,7 @@ def gpt2(tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_imported_model_agrees(tmp_path, kind):
     assert_agree(imported(tmp_path, kind), tmp_path / "model")
+    assert transformer.open_run(tmp_path / "run").log_probs(["a \n "])[0] > -100
 
 
 @pytest.mark.full

@@ -118,8 +118,8 @@ def test_text_comes_as_it_is_written_and_never_as_half_a_character(corpus):
 @pytest.mark.parametrize(
     ("task", "command", "message"),
     [
-        ("text", ["translate", "--input=dev.en"], "cannot translate. Use generate"),
-        ("text", ["attention", "--text=a", "--target=b", "--output=a.png"], "cannot translate"),
+        ("text", ["translate", "--input=dev.en"], "data.task=text. Use generate"),
+        ("text", ["attention", "--text=a", "--target=b", "--output=a.png"], "attention is not for"),
         ("text", ["generate", "--prompt=" + "a " * 40], "context holds 15"),
         ("text", ["generate", "--tokens=0"], "1 or more"),
         ("text", ["eval", "--test=dev"], "holds pairs"),
@@ -127,8 +127,8 @@ def test_text_comes_as_it_is_written_and_never_as_half_a_character(corpus):
         ("text", ["export", "--format=ctranslate2", "--output=out"], "cannot hold model.family=decoder_only"),
         ("masked", ["generate", "--prompt=a"], "has none"),
         ("masked", ["translate", "--examples=dev"], "examples are for a run with data.task=text"),
-        ("masked", ["rank", "--input=dev", "--output=a.jsonl"], "cannot translate"),
-        ("translation", ["generate"], "cannot generate. Use translate"),
+        ("masked", ["rank", "--input=dev", "--output=a.jsonl"], "rank is not for"),
+        ("translation", ["generate"], "generate is not for a run with data.task=translation"),
         ("translation", ["eval", "--test=dev.en"], "data.task=text"),
     ],
     ids=range(12),
@@ -155,7 +155,7 @@ def test_a_command_that_does_not_fit_is_refused(cli, corpus, unbroken, tmp_path,
 )
 def test_settings_that_do_not_fit_are_refused(cli, corpus, tmp_path, changes, message):
     text = shutil.copytree(corpus, tmp_path / "text")
-    shutil.copy(text / "train.en", text / "input.txt")
+    (text / "input.txt").write_text("FIRST:\nSpeak, then, and go.\n\nSECOND:\nNo, stay.\n" * 9)
     assert message in cli(*toy.train_flags(text, tmp_path / "run", changes)).error()
 
 
@@ -191,3 +191,13 @@ def test_the_shakespeare_recipe_is_nanogpts():
     layer = weights["decoder_2"]["feed_forward"]
     drawn = [weights["embedding"]["shared"], layer["inner"]["kernel"], layer["output"]["kernel"]]
     assert [matrix.std() for matrix in drawn] == pytest.approx([0.02, 0.02, 0.02 / 8**0.5], rel=0.03)
+
+
+def test_a_continuation_may_be_empty(corpus):
+    run = transformer.open_run(run_of(corpus, "text"))
+    norm = run.params["decoder_0"]["feed_forward_residual"]["norm"]
+    norm |= {"scale": 0 * norm["scale"], "bias": np.ones_like(norm["bias"])}
+    table = np.array(run.params["embedding"]["shared"])
+    table[END] = 9
+    run.params["embedding"]["shared"] = table
+    assert run.generate("abcd") == "abcd"

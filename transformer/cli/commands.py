@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from transformer.cli import outputs, standard_streams
 from transformer.cli.flags import overridden
 from transformer.config import Config
+from transformer.decoding.uses import check_use
 from transformer.errors import NotPrepared, UserError
 from transformer.setting import flatten
 from transformer.system import signals
@@ -86,7 +87,8 @@ def _prepare_command(flags: Namespace, config: Config) -> str:
 
 
 def run_prepare(flags: Namespace) -> None:
-    from transformer.runs.inherit import corpora_of, with_inherited
+    from transformer.runs.corpora import corpora_of
+    from transformer.runs.inherit import with_inherited
 
     config = with_inherited(_config(flags))
     data = corpora_of(config).load()
@@ -159,14 +161,14 @@ def run_translate(flags: Namespace) -> None:
     if not flags.output:
         standard_streams.check_output()
     from transformer.runs.folder import RunFolder
-    from transformer.runs.ownership import corpora_of
+    from transformer.runs.ownership import corpus_files_of
     from transformer.tools.translate.job import Job
 
     as_json = flags.json or ".jsonl" in os.path.basename(flags.output or "").lower()
     translator = _on_ctranslate2(flags) if flags.engine == "ctranslate2" else _translator(flags)
     job = Job(translator, flags.input, flags.shard, flags.n_best, as_json)
     if flags.output:
-        corpora = [file for run in flags.workdir for file in corpora_of(RunFolder(run))]
+        corpora = [file for run in flags.workdir for file in corpus_files_of(RunFolder(run))]
         job.write_file(outputs.local_path(flags.output), corpora, functools.partial(outputs.text_output, flags.output))
     else:
         job.write(sys.stdout)
@@ -198,16 +200,16 @@ def run_rank(flags: Namespace) -> None:
     from transformer.corpora.corpus import Corpus, prefer_working_folder
     from transformer.data.entries import to_read
     from transformer.runs.folder import RunFolder
-    from transformer.runs.ownership import corpora_of
+    from transformer.runs.ownership import corpus_files_of
     from transformer.tools.ranking import write_preferences
 
     if ".jsonl" not in os.path.basename(flags.output).lower():
         raise UserError(f"--output={flags.output} will hold JSON Lines. End its name with .jsonl")
     flags.overrides["decode.method"] = "sample"
     translator = _translator(flags)
-    translator.check_n_best(translator.config.decode.samples)
+    check_use(translator.config, "rank")
     corpus = Corpus(flags.input, prefer_working_folder(flags.input, to_read(translator.entries)))
-    kept = [*corpus.local_files(), *(file for run in flags.workdir for file in corpora_of(RunFolder(run)))]
+    kept = [*corpus.local_files(), *(file for run in flags.workdir for file in corpus_files_of(RunFolder(run)))]
     with outputs.text_output(flags.output, kept) as output:
         write_preferences(translator, corpus.pairs(), flags.custom.get("reward"), output)
 
@@ -220,6 +222,7 @@ def run_attention(flags: Namespace) -> None:
         raise UserError(f"--output={flags.output} is no picture. End it with {', '.join(pictures.PICTURES)}.")
     with outputs.draft_of(flags.output) as draft:
         translator = _translator(flags)
+        check_use(translator.config, "attention")
         target = held_out.translations(translator, [(flags.text, "")])[0] if flags.target is None else flags.target
         found = attention_maps.attention(translator, flags.text, target, flags.kind, flags.layer)
         pictures.save(attention_maps.draw(found, flags.head), draft)
@@ -275,7 +278,7 @@ def _translator(flags: Namespace) -> "Translator":
     _set_up_jax()
     translator = Translator.load(flags.workdir, flags.overrides, flags.custom.get("model"))
     if vars(flags).get("shots") is not None:
-        from transformer.evaluation.of_runs import with_examples
+        from transformer.decoding.few_shot import with_examples
 
         translator = with_examples(translator, flags.examples, flags.shots)
     return translator.into(vars(flags).get("target_language"), vars(flags).get("corpus"))

@@ -1,5 +1,6 @@
 """Plain text, in blocks, with its line breaks. A line may have any length."""
 
+import collections
 import io
 import itertools
 import re
@@ -13,6 +14,7 @@ from transformer.corpora.text import format_of, not_utf8, open_unpacked
 from transformer.errors import UserError
 
 BLOCK = 2**16  # Characters.
+_PASSAGE = 60  # Characters.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The second kind stands for bytes that are not UTF-8.
 _TO_THE_LAST_WORD = re.compile(r".*\w(?=\s)", re.DOTALL)
 
@@ -53,6 +55,17 @@ def cut_after_words(blocks: Iterable[str]) -> Iterator[str]:
 
 def blocks_of(text: str) -> Iterator[str]:
     return cut_after_words(text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
+
+
+def passages(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each line, and the text from it on that is long enough not to recur by chance. The last few have none."""
+    waiting: collections.deque[str] = collections.deque()
+    for line in filter(None, map(str.strip, lines)):
+        waiting.append(line)
+        while sum(map(len, waiting)) >= _PASSAGE:
+            yield waiting[0], " ".join(waiting)
+            waiting.popleft()
+    yield from ((line, "") for line in waiting)
 
 
 def lines_of(blocks: Iterable[str]) -> Iterator[str]:

@@ -141,7 +141,7 @@ def _body(
             continue
         is_pushed = ends_in_notes and len(cells) > widest and cells[last + 1].strip()
         if 0 < len(cells) <= last or is_pushed or any(map(str.strip, cells[layout.width :])):
-            is_plain = all(len(row) == 1 for _, row in sample)
+            is_plain = len(cells) == 1 and format_of(path) == ".txt"
             raise UserError(
                 f"{path}, line {number}: expected {layout.width} columns but found {len(cells)}. "
                 "Give every row all its cells, and put quotation marks around any cell that holds the separator."

@@ -33,6 +33,7 @@ class Audit:
     characters: list[dict[str, int]]  # How often each side has each.
     stray_pair: int | None  # Where the sides fall out of step, counting from 1 and before any filter.
     reading: str  # A digest of the text as the tokenizer gets it, and of that tokenizer's ways.
+    size: int = 0  # Of plain text, in characters.
 
     @property
     def is_untranslated(self) -> np.ndarray:

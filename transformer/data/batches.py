@@ -21,11 +21,9 @@ class Content(NamedTuple):
     shape: Shape
     corpus_tokens: dict[str, int]  # With `data.corpora`, the target tokens that each entry gives.
     tag_counts: np.ndarray | None = None  # How many tokens stand before the text in each source of `store`.
-    weight: float = 1.0  # Of every label.
 
     def batch(self, rows: np.ndarray) -> Batch:
-        batch = gather(self.store, self.pairs, self.shape, rows)
-        return batch._replace(weights=batch.weights * np.float32(self.weight))
+        return gather(self.store, self.pairs, self.shape, rows)
 
     def lengths(self) -> np.ndarray:
         """[pairs, 2]"""

@@ -46,6 +46,11 @@ class Examples(NamedTuple):
         return Batch(source, target, labels, target.real.astype(np.float32), rows.astype(np.int32))
 
 
+def rounded_up(count: int, least: int) -> int:
+    """To a power of two, so that few shapes are compiled. 0 stays 0."""
+    return count and max(least, 1 << (count - 1).bit_length())
+
+
 def next_tokens(window: Tokens, before: int) -> Example:
     return Example(_NONE, np.r_[before, window[:-1]], window)
 

@@ -5,16 +5,19 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from etils import epy
 
 from transformer.batch import END, PAD, START, UNKNOWN
 from transformer.corpora.text import fold_whitespace
 from transformer.data.entries import Entry
 from transformer.data.interface import UNKNOWN_MARK, Vocabulary, folded
 
+with epy.lazy_imports():  # Most runs have no use for it.
+    import tokenizers
+    from tokenizers import decoders, models, pre_tokenizers, trainers
+
 JSON_FILE = "tokenizer.json"
-_SPECIAL = "<pad>", "<s>", "</s>", "<unk>"
+SPECIAL = "<pad>", "<s>", "</s>", "<unk>"
 
 
 class JsonTokenizer(Vocabulary):
@@ -84,37 +87,37 @@ class JsonTokenizer(Vocabulary):
         return {JSON_FILE: self._file.encode()}
 
     @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _literal(self) -> "tokenizers.Tokenizer":
         cutter = tokenizers.Tokenizer.from_str(self._cutter.to_str())
         cutter.encode_special_tokens = True
         return cutter
 
-    def _encoded(self, cutter: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    def _encoded(self, cutter: "tokenizers.Tokenizer", texts: Sequence[str]) -> list[list[int]]:
         encodings = cutter.encode_batch_fast(list(texts), add_special_tokens=False)
         return [[self._our_ids.get(token, UNKNOWN) for token in encoding.ids] for encoding in encodings]
 
 
-def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> "tokenizers.Tokenizer":
     """As in GPT-2 (Radford et al. 2019)."""
-    cutter = tokenizers.Tokenizer(models.BPE(unk_token=_SPECIAL[UNKNOWN]))
+    cutter = tokenizers.Tokenizer(models.BPE(unk_token=SPECIAL[UNKNOWN]))
     cutter.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     cutter.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=list(_SPECIAL), initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab_size, special_tokens=list(SPECIAL), initial_alphabet=alphabet, show_progress=False
     )
     cutter.train_from_iterator(texts, trainer)
     return cutter
 
 
-def _of_characters(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+def _of_characters(texts: Iterable[str], vocab_size: int) -> "tokenizers.Tokenizer":
     """ASCII, and the commonest other characters. The rest are spelled in bytes."""
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)
-    pieces = [*_SPECIAL, *map(chr, range(128)), *(f"<0x{byte:02X}>" for byte in range(128, 256))]
+    pieces = [*SPECIAL, *map(chr, range(128)), *(f"<0x{byte:02X}>" for byte in range(128, 256))]
     pieces += [character for character, _ in counts.most_common() if not character.isascii()]
     numbered = {piece: token for token, piece in enumerate(pieces[:vocab_size])}
-    cutter = tokenizers.Tokenizer(models.BPE(numbered, [], unk_token=_SPECIAL[UNKNOWN], byte_fallback=True))
+    cutter = tokenizers.Tokenizer(models.BPE(numbered, [], unk_token=SPECIAL[UNKNOWN], byte_fallback=True))
     cutter.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return cutter

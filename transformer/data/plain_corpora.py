@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from transformer.batch import UNKNOWN
 from transformer.config import DataConfig
+from transformer.corpora.plain import passages
 from transformer.corpora.text import Pair
 from transformer.data.audit import Audit
 from transformer.data.entries import PairsByEntry, entries_of, joined, shares
@@ -28,13 +30,13 @@ from transformer.data.vocabulary import VocabularyCache, train_vocabulary
 
 log = logging.getLogger(__name__)
 
-_LONG_LINE = 40  # Characters. Shorter lines, such as a speaker's name, recur in any text.
+_SAMPLED_TOKENS = 2**20
 _LINE = 100  # The characters that `data.vocab_sample` counts as one pair.
 
 
-def long_lines(pairs: list[Pair]) -> list[Pair]:
-    """Those of a dev or test text that are looked for in the training text."""
-    return [(line, "") for _, text in pairs for line in text.split("\n") if len(line.strip()) >= _LONG_LINE]
+def passages_in(pairs: list[Pair]) -> list[Pair]:
+    """What is looked for in the training text: for each line of a dev or test text, the passage that it starts."""
+    return [(passage, "") for _, text in pairs for _, passage in passages(text.split("\n")) if passage]
 
 
 class PlainCorpora:
@@ -65,7 +67,7 @@ class PlainCorpora:
         components = [Component(name, prepared[name].store, [], share) for name, share in each]
         keys = [audit.keys for audit in self._audits.values()]
         if should_report:
-            self._report(sizes, keys)
+            self._report(components, keys)
         digest = hashlib.sha256(json.dumps({name: data.digest for name, data in prepared.items()}).encode()).hexdigest()
         past = dataclasses.replace(self._past, left_out=probes_of([]))
         folders = [cache.folder for cache in caches]
@@ -80,7 +82,7 @@ class PlainCorpora:
 
     @functools.cached_property
     def _probes(self) -> np.ndarray:
-        return probes_of(line for sets in self._held_out.values() for line in long_lines(joined(sets)))
+        return probes_of(line for sets in self._held_out.values() for line in passages_in(joined(sets)))
 
     @functools.cached_property
     def _audits(self) -> dict[str, Audit]:
@@ -109,17 +111,19 @@ class PlainCorpora:
 
     def _sample(self) -> Iterator[str]:
         """Evenly spaced blocks. Each corpus has at most the share that it would have if all weights were 1."""
-        sizes = [audit.characters[0][""] for audit in self._audits.values()]
+        sizes = [audit.size for audit in self._audits.values()]
         quotas = shares([1] * len(sizes), sizes, self._config.temperature) * self._config.vocab_sample * _LINE
         for name, size, quota in zip(self._audits, sizes, quotas, strict=True):
             yield from itertools.islice(self._texts[name].blocks(), 0, None, math.ceil(size / quota))
 
-    def _report(self, sizes: list[int], keys: list[np.ndarray]) -> None:
-        for entry, size in zip(self._trained, sizes, strict=True):
-            log.info(f"{entry.label('train')}: {entry.data.train}, {size:,} tokens")
+    def _report(self, components: list[Component], keys: list[np.ndarray]) -> None:
+        for entry, part in zip(self._trained, components, strict=True):
+            log.info(f"{entry.label('train')}: {entry.data.train}, {len(part.store.tokens):,} tokens")
+            if (unknown := np.mean(part.store.tokens[:_SAMPLED_TOKENS] == UNKNOWN)) > 0.001:
+                log.warning(f"{unknown:.1%} of its tokens are unknown, since this vocabulary lacks their characters.")
         for split, sets in self._held_out.items():
             for name, pairs in sets.items():
                 label = f"{split} {name}".strip()
                 log.info(f"{label}: {getattr(self._texts[name].config, split)}, {len(pairs[0][1]):,} characters")
-                if seen := probes_found(probes_of(long_lines(pairs)), [self._past.inherited, *keys]).sum():
-                    log.warning(f"{seen:,} long lines of {label} are in the training text, so its loss is too low.")
+                if seen := probes_found(probes_of(passages_in(pairs)), [self._past.inherited, *keys]).sum():
+                    log.warning(f"{seen:,} lines of {label} are in the training text, so its loss is too low.")

@@ -15,7 +15,7 @@ import numpy as np
 from transformer.batch import END
 from transformer.config import DataConfig
 from transformer.corpora.corpus import Corpus
-from transformer.corpora.plain import cut_after_words, lines_of, read_blocks
+from transformer.corpora.plain import cut_after_words, lines_of, passages, read_blocks
 from transformer.corpora.text import Pair, refuse_pipe
 from transformer.data import cache
 from transformer.data.audit import Audit
@@ -43,7 +43,8 @@ def read_test(name: str, config: DataConfig) -> list[Pair]:
 
 
 def _read_text(name: str, config: DataConfig) -> str:
-    text = _within_limit(name, itertools.chain(*_files(Corpus(name, config), config)))
+    files = (itertools.chain(blocks, [_END_OF_FILE]) for blocks in _files(Corpus(name, config), config))
+    text = _within_limit(name, itertools.chain(*files))
     if not text.strip():
         raise UserError(f"the corpus {name} has no text. Name another, or none.")
     return text
@@ -78,22 +79,23 @@ class PlainText:
         return AuditCache(self.config, [self.corpus.fingerprint(), self._ranges, held_out, READING_CODE])
 
     def audit(self, probes: np.ndarray) -> Audit:
-        """Its lines' keys, its size as the count of the character "", and a digest of it."""
-        digest, sizes, keys = hashlib.sha256(), collections.Counter[str](), [NO_PAIRS]
+        """The keys of its lines and passages, its size, and a digest of it."""
+        digest, size, keys = hashlib.sha256(), 0, [NO_PAIRS]
 
         def noted() -> Iterator[str]:
+            nonlocal size
             for block in progress_bar("Auditing", "blocks", self.blocks()):
                 digest.update(block.encode() + b"\0")
-                sizes[""] += len(block.strip())
+                size += len(block.strip())
                 yield block or "\n"
 
-        lines = ((line, "") for line in lines_of(noted()) if line.strip())
+        lines = passages(lines_of(noted()))
         for number, chunk in enumerate(iter(lambda: list(itertools.islice(lines, CHUNK_PAIRS)), [])):
             found = keys_of(chunk)
             keys.append(found if number * CHUNK_PAIRS < _MOST_KEYS else found[pairs_holding(found, probes)])
-        if not sizes[""]:
+        if not size:
             raise UserError(f"{self.corpus.name} has no text to train on. Check data.train.")
-        return Audit(np.concatenate(keys), np.zeros(0, bool), [], [sizes], None, digest.hexdigest())
+        return Audit(np.concatenate(keys), np.zeros(0, bool), [], [], None, digest.hexdigest(), size)
 
     def _between(self, start: int, end: float) -> Iterator[Iterator[str]]:
         """Each file's blocks, without the characters before `start` or from `end` on."""
@@ -140,12 +142,15 @@ def _files(corpus: Corpus, config: DataConfig) -> Iterator[Iterator[str]]:
 
 
 def _within_limit(name: str, blocks: Iterable[str]) -> str:
-    kept, size = [], 0
-    for block in blocks:
-        kept.append(block)
+    """A file's last line does not run on into the next file."""
+    kept, size = ["\n"], 0
+    for before, block in itertools.pairwise(itertools.chain(["\n"], blocks)):
+        if before == _END_OF_FILE and not kept[-1].endswith("\n") and block:
+            kept.append("\n")
+        kept += [block] if block else []
         if (size := size + len(block)) > MOST_SCORED:
             raise UserError(f"{name} has over {MOST_SCORED:,} characters, which is too much to score. Take less.")
-    return "".join(kept)
+    return "".join(kept[1:])
 
 
 class TextCache(DataCache):

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer.batch import END, Shape
+from transformer.batch import Shape
 from transformer.config import Config
 from transformer.corpora.text import Pair
 from transformer.data.batches import Content, repack
 from transformer.data.interface import Vocabulary
+from transformer.data.preferences import PreferenceContent
 from transformer.data.store import TokenStore
 from transformer.data.subword_dropout import SubwordDropout
 from transformer.errors import UserError
@@ -25,26 +26,12 @@ Transform = Callable[[str, str, np.random.Generator, int], Pair]  # Of a source,
 def with_transforms(
     content_of: ContentOf, config: Config, tokenizer: Vocabulary, transform: Transform | None
 ) -> ContentOf:
-    """`content_of`, after the user's `transform` and then `data.subword_dropout`."""
+    """`content_of`, after the user's `transform` and then `data.subword_dropout`. Preferences become two pairs each."""
     if config.data.task == "preferences":
-        return lambda step: _as_two_pairs(content_of(step))
+        return lambda step: PreferenceContent.of(content_of(step))
     if transform is None and not config.data.subword_dropout:
         return content_of
     return _Transformed(content_of, config, tokenizer, transform)
-
-
-def _as_two_pairs(content: Content) -> Content:
-    """Each preference becomes its chosen pair and, next in the same row, its rejected one."""
-    is_real, pairs = content.pairs >= 0, []
-    for index in content.pairs[is_real]:
-        source, outputs = (content.store.side(index, side).tolist() for side in (0, 1))
-        end = outputs.index(END)
-        pairs += [(source, outputs[:end]), (source, outputs[end + 1 :])]
-    store, rows = TokenStore.of(pairs), np.where(is_real.repeat(2, axis=1), 0, -1)
-    rows[rows == 0] = np.arange(len(store))
-    shape = content.shape._replace(source_length=2 * content.shape.source_length)
-    # The step takes its mean over all tokens, and this one should be over the preferences.
-    return Content(store, rows, shape, content.corpus_tokens, weight=store.target_tokens() / is_real.sum())
 
 
 class _Transformed:

@@ -25,7 +25,7 @@ class Sources(NamedTuple):
     limits: Int[Array, " b"]  # The most tokens that each output may have.
     sample_keys: UInt32[Array, " b"]
     prefixes: Int[Array, "b t"] | None  # What each output must start with, then padding.
-    starts: Any = START  # [b]: what the model reads before each output.
+    starts: Any = START  # [b]: what the model reads before each output. To continue a prompt, its last token.
 
 
 class Beams(NamedTuple):
@@ -73,7 +73,8 @@ class Search:
     config: DecodeConfig
     n_best: int
     never_written: tuple[int, ...]
-    endings: tuple[int, ...] = (END,)  # The tokens that finish an output.
+    endings: tuple[int, ...] = (END,)  # A language model's translation also ends with its line.
+    may_be_empty: bool = False  # A translation has at least one token.
 
     def start(self, variables: Sequence[Any], sources: Sources, length: int) -> SearchState:
         beam_size = self.config.beam_size
@@ -105,7 +106,7 @@ class Search:
         """The likeliest continuations. A beam offers one end at most, so among twice as many, enough go on."""
         sources, beams, config = state.sources, state.beams, self.config
         count = 2 * config.beam_size if config.beam_size > 1 else 1
-        may_end = beams.position > 0  # A source that is not blank gets at least one token.
+        may_end = (beams.position > 0) | self.may_be_empty
         if config.method == "beam" and not config.no_repeat_ngram and sources.prefixes is None:
             return from_logits(beams.log_probs, logits, count, self.never_written, may_end)  # The same, but faster.
         log_probs = jax.nn.log_softmax(logits)

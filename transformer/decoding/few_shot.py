@@ -1,9 +1,12 @@
 """A language model translates after a few example pairs in its prompt, as GPT-3 did (Brown et al. 2020)."""
 
+import dataclasses
+import itertools
 import zlib
 from collections.abc import Sequence
 
 from transformer.batch import END
+from transformer.corpora.corpus import Corpus, prefer_working_folder
 from transformer.corpora.languages import in_english
 from transformer.corpora.text import Pair, fold_whitespace
 from transformer.decoding.queries import Query
@@ -18,7 +21,7 @@ class FewShotTranslator(Translator):
         config = language_model.config
         if config.data.task != "text":
             raise UserError(f"examples are for a run with data.task=text, and this has {config.data.task}. Omit them.")
-        window = min(config.data.max_length, config.model.most_positions)
+        window = min(config.data.max_length, config.model.most_positions - 2)  # A pair must leave room for tags.
         config = config.override({"data.task": "translation", "data.max_length": window})
         parts = language_model.tokenizer, language_model.models, language_model.variables, language_model.steps
         super().__init__(config, *parts)
@@ -44,3 +47,13 @@ class FewShotTranslator(Translator):
 
     def weights_crc(self, crc: int) -> int:
         return super().weights_crc(zlib.crc32(self.prompt("").encode(), crc))
+
+
+def with_examples(language_model: Translator, corpus: str | None, shots: int) -> Translator:
+    """The first pairs of `corpus` stand in each prompt."""
+    data = dataclasses.replace(language_model.entries[0].data, task="translation")
+    pairs = Corpus(corpus, prefer_working_folder(corpus, data)).pairs() if corpus else iter(())
+    examples = list(itertools.islice((pair for pair in pairs if all(map(str.strip, pair))), shots))
+    if len(examples) < shots:
+        raise UserError(f"--shots={shots} needs that many pairs, and --examples has {len(examples)}. Lower it.")
+    return FewShotTranslator(language_model, examples)

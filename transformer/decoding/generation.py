@@ -8,23 +8,24 @@ import jax
 import numpy as np
 
 from transformer.batch import END, PAD, START, UNKNOWN
+from transformer.data.examples import rounded_up
 from transformer.data.interface import Vocabulary
 from transformer.decoding.beam_search import Search, Sources
 from transformer.decoding.filling import filled
 from transformer.decoding.sampling import sample_key
-from transformer.decoding.task import check_task
 from transformer.decoding.translator import Translator
+from transformer.decoding.uses import check_use
 from transformer.errors import UserError
 
 USUAL_TOKENS = 200
-_SHORTEST = 32  # Lengths are this or a power of two above it, so few are compiled.
+_SHORTEST = 32  # Of a prompt and of an output, as they are compiled.
 _start = jax.jit(Search.start, static_argnums=(0, 3))
 _step = jax.jit(Search.step, static_argnums=0)
 
 
 def generate(translator: Translator, prompt: str, tokens: int = USUAL_TOKENS) -> Iterator[str]:
     """The prompt and what follows it, up to the end token. An encoder fills in the prompt's masks instead."""
-    check_task(translator.config, "generate")
+    check_use(translator.config, "generate")
     if translator.config.data.task == "masked":
         return iter([filled(translator, prompt)])
     [history] = translator.tokenizer.encode_text([prompt])
@@ -45,8 +46,9 @@ def _tokens(translator: Translator, history: list[int], count: int) -> Iterator[
     """Whenever the context is full, the search starts again from its last half."""
     decode, context = translator.config.decode, translator.context
     decode = decode if decode.method == "beam" else dataclasses.replace(decode, beam_size=1)
+    # Unlike a translation, text may have line breaks.
     banned = PAD, START, UNKNOWN, *map(translator.tokenizer.pieces.index, sorted(translator.tokenizer.tags))
-    search = dataclasses.replace(translator.scheduler(decode).search, never_written=banned)  # Text has line breaks.
+    search = dataclasses.replace(translator.scheduler(decode).search, never_written=banned, may_be_empty=True)
     while count:
         limit = min(count, context - len(history))
         for token in _until(limit, search, translator.variables, history, draw=count):
@@ -60,11 +62,11 @@ def _tokens(translator: Translator, history: list[int], count: int) -> Iterator[
 
 def _until(limit: int, search: Search, variables: Sequence, history: Sequence[int], draw: int) -> Iterator[int]:
     """With one beam, a token is certain as soon as it is chosen. With more, none is before the end."""
-    prompt = np.zeros((1, _rounded(len(history))), np.int32)
+    prompt = np.zeros((1, rounded_up(len(history) or 1, _SHORTEST)), np.int32)
     prompt[0, : len(history)] = [*history[:-1], END][: len(history)]  # As a source, which is read shifted right.
     key, start = np.array([sample_key(history, draw)], np.uint32), np.array([START, *history][-1:], np.int32)
     sources = Sources._make((prompt, np.array([limit], np.int32), key, None, start))
-    state = _start(search, variables, sources, _rounded(limit))
+    state = _start(search, variables, sources, rounded_up(limit, _SHORTEST))
     for given in itertools.count():
         state = _step(search, variables, state)
         beams = jax.device_get(state.beams)
@@ -75,10 +77,6 @@ def _until(limit: int, search: Search, variables: Sequence, history: Sequence[in
             return
         if is_greedy:
             yield int(beams.tokens[0, 0, given])
-
-
-def _rounded(length: int) -> int:
-    return max(_SHORTEST, 1 << (length - 1).bit_length())
 
 
 def _as_text(tokenizer: Vocabulary, before: list[int], tokens: Iterable[int]) -> Iterator[str]:

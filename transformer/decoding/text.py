@@ -14,7 +14,7 @@ from transformer.decoding.consensus import by_consensus
 from transformer.decoding.notices import Notices, warn_if_cut
 from transformer.decoding.parts import Cutter, Line
 from transformer.decoding.queries import Hypothesis, Query
-from transformer.decoding.task import check_task
+from transformer.decoding.uses import check_use
 from transformer.errors import UserError
 from transformer.runs.folder import RunFolder
 
@@ -151,7 +151,7 @@ class TextTranslator(abc.ABC):
         return list(map(Translation, texts, (sum((part.score for part in way), 0.0) for way in ways)))
 
     def check_n_best(self, n: int) -> None:
-        check_task(self.config, "translate")
+        check_use(self.config, "translate")
         decode = self.config.decode
         limits = {"beam": ("decode.beam_size", decode.beam_size), "mbr": ("decode.samples", decode.samples)}
         name, most = limits.get(decode.method, ("the limit on samples", MOST_SAMPLES))

@@ -1,22 +1,21 @@
 """Scores a run, or an ensemble of runs, on test sets. Each entry of `data.corpora` is scored alone."""
 
 import dataclasses
-import itertools
 import logging
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformer.corpora.corpus import Corpus, prefer_working_folder
+from transformer.corpora.corpus import prefer_working_folder
 from transformer.corpora.labels import base_language
 from transformer.corpora.references import read_matching
 from transformer.corpora.text import Pair
 from transformer.data.entries import PairsByEntry, joined, to_read
-from transformer.data.plain_corpora import long_lines
+from transformer.data.plain_corpora import passages_in
 from transformer.data.plain_text import read_test
 from transformer.decoding.few_shot import FewShotTranslator
-from transformer.decoding.task import check_task
 from transformer.decoding.translator import Translator
+from transformer.decoding.uses import check_use
 from transformer.errors import UserError
 from transformer.evaluation import held_out, plain_text, published, scores
 from transformer.evaluation.custom import CustomScores, apply_scores
@@ -66,7 +65,7 @@ def evaluate_sets(
     each = for_each_set(
         translator, sets, lambda own, pairs: _evaluate(own, pairs, more_references, baseline, custom_scores)
     )
-    sentences = long_lines if translator.config.data.is_plain_text else list
+    sentences = passages_in if translator.config.data.is_plain_text else list
     seen = {name: folder.seen.count(sentences(pairs), translator.examples) for name, pairs in sets.items()}
     each = {name: (lines, results | {"seen_in_training": seen[name]}) for name, (lines, results) in each.items()}
     outputs = [line for lines, _ in each.values() for line in lines]
@@ -183,7 +182,7 @@ def sets_to_score(translator: Translator, folder: RunFolder, test: str | None) -
 
 def texts_to_score(translator: Translator, folder: RunFolder, test: str | None) -> tuple[Translator, list[Any]]:
     """One set, as its pairs or its lines, and the translator for it."""
-    check_task(translator.config, "score")
+    check_use(translator.config, "score")
     sets = sets_to_score(translator, folder, test)
     if len(sets) > 1:
         raise UserError(f"{folder.path} has the test sets {', '.join(sets)}. Choose one with --corpus")
@@ -200,13 +199,3 @@ def each_likelihood(translator: Translator, texts: Sequence[Any]) -> list[held_o
         return plain_text.line_likelihoods(translator, texts)
     held_out.refuse_over_long(translator, texts)
     return held_out.likelihoods(translator, texts)
-
-
-def with_examples(language_model: Translator, corpus: str | None, shots: int) -> Translator:
-    """The first pairs of `corpus` stand in each prompt."""
-    data = dataclasses.replace(language_model.entries[0].data, task="translation")
-    pairs = Corpus(corpus, prefer_working_folder(corpus, data)).pairs() if corpus else iter(())
-    examples = list(itertools.islice((pair for pair in pairs if all(map(str.strip, pair))), shots))
-    if len(examples) < shots:
-        raise UserError(f"--shots={shots} needs that many pairs, and --examples has {len(examples)}. Lower it.")
-    return FewShotTranslator(language_model, examples)

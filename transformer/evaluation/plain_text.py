@@ -9,9 +9,9 @@ import numpy as np
 
 from transformer.batch import START, Shape
 from transformer.corpora.plain import blocks_of
-from transformer.data.examples import Corruption, Example, Examples, masked_at, next_tokens, window_length
-from transformer.decoding.task import check_task
+from transformer.data.examples import Corruption, Example, Examples, masked_at, next_tokens, rounded_up, window_length
 from transformer.decoding.translator import Translator
+from transformer.decoding.uses import check_use
 from transformer.errors import UserError
 from transformer.evaluation.held_out import TOKENS_PER_DEVICE, Likelihood, batch_log_probs, perplexity
 from transformer.system.hosts import shared_among_hosts
@@ -47,7 +47,7 @@ def line_likelihoods(translator: Translator, lines: Sequence[str]) -> list[Likel
 
     That is the pseudo-log-likelihood of Salazar et al. 2020.
     """
-    check_task(translator.config, "score")
+    check_use(translator.config, "score")
     is_masked = translator.config.data.task == "masked"
     encoded = [np.array(tokens, np.int32) for tokens in translator.tokenizer.encode_text(lines)]
     longest = translator.context - 2 if is_masked else translator.context
@@ -79,22 +79,18 @@ def _likelihoods(translator: Translator, examples: Sequence[Example]) -> list[Li
 
 
 def token_log_probs(translator: Translator, examples: Sequence[Example]) -> list[np.ndarray]:
-    """Of each example's labels. Lengths are rounded up to a power of two, so few shapes are compiled."""
+    """Of each example's labels."""
     alike = defaultdict(list)
     for index, example in enumerate(examples):
-        source = _rounded(len(example.source), 16)
-        alike[source, _rounded(len(example.labels), 1 if source else 16)].append(index)
+        source = rounded_up(len(example.source), 16)
+        alike[source, rounded_up(len(example.labels), 1 if source else 16)].append(index)
     mesh = translator.mesh
     results: dict[int, np.ndarray] = {}
     for lengths, members in alike.items():
-        rows = mesh.size * min(max(TOKENS_PER_DEVICE // max(lengths), 1), _rounded(len(members), 1))
+        rows = mesh.size * min(max(TOKENS_PER_DEVICE // max(lengths), 1), rounded_up(len(members), 1))
         for first in range(0, len(members), rows):
             chosen = members[first : first + rows]
             batch = Examples([examples[index] for index in chosen], Shape(rows, *lengths), {}).batch(np.arange(rows))
             found = batch_log_probs(translator.models, translator.variables, jax.device_put(batch, by_rows(mesh)))
             results.update(zip(chosen, np.asarray(found), strict=False))
     return [results[index][: len(example.labels)] for index, example in enumerate(examples)]
-
-
-def _rounded(count: int, least: int) -> int:
-    return count and max(least, 1 << (count - 1).bit_length())

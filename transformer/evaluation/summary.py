@@ -24,7 +24,7 @@ def _of_plain_text(scores: dict[str, Any]) -> str:
     if "bits_per_byte" in scores:
         rows.append(("bits a byte", f"{scores['bits_per_byte']:.4f}", "comparable between vocabularies"))
     if seen := scores.get("seen_in_training"):
-        rows.append(("seen in training", f"{seen:,}", "of its long lines, so the loss is too low"))
+        rows.append(("seen in training", f"{seen:,}", "of its lines, so the loss is too low"))
     return "\n".join(_aligned(rows + _cost(scores)))
 
 

@@ -32,7 +32,7 @@ class Context(NamedTuple):
     positions: Any = None  # [b, q]. Cross-attention has none: a distance between two languages means little.
     key_positions: Any = None  # [b, k], if they are not the queries'.
     bias: Any = None  # [b, h, q, k], on the scores of a whole stack.
-    has_prompt: bool | None = None  # In a search, the last keys are not a beam's own, and all beams see them.
+    has_prompt: Any = None  # True where a decoder alone searches: its last keys are the prompt's, which beams share.
 
 
 class MultiHeadAttention(nn.Module):

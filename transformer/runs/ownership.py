@@ -58,7 +58,7 @@ def corpus_files(data: DataConfig) -> list[str]:
     return sorted({os.path.abspath(os.path.expanduser(file)) for file in files})
 
 
-def corpora_of(folder: RunFolder) -> list[str]:
+def corpus_files_of(folder: RunFolder) -> list[str]:
     """Where the run read them, and where its settings would find them now."""
     return folder.record()["run"]["corpus_files"] + corpus_files(folder.config().data)
 

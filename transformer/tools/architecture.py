@@ -17,7 +17,8 @@ def check_built_in(model: SequenceModel, format_name: str, family: str = "transf
     if config.family != family or config.experts:
         setting = f"experts={config.experts}" if config.family == family else f"family={config.family}"
         raise UserError(
-            f"{format_name} cannot hold model.{setting}. Only a Transformer without experts can be exported."
+            f"{format_name} cannot hold model.{setting}. Export a Transformer, or with --format=huggingface a "
+            "decoder alone, without experts."
         )
     if model != build_model(model.config, model.vocab_size):
         raise UserError(

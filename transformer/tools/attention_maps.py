@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
 from transformer.batch import END, START, Packed
-from transformer.decoding.task import check_task
 from transformer.decoding.translator import Translator
 from transformer.errors import UserError
 from transformer.model.dropout import NO_NOISE
@@ -29,7 +28,6 @@ class Attention(NamedTuple):
 
 def attention(translator: Translator, source: str, target: str, kind: str, layer: int | None = None) -> Attention:
     """Of one layer, counted from 1 and by default the last. `kind` is "encoder", "decoder" or "cross"."""
-    check_task(translator.config, "translate")
     pieces = translator.tokenizer.pieces
     [(sources, targets)] = translator.encode_pairs([(source, target)])
     longest = min(MOST_SUBWORDS, translator.longest_sentence)

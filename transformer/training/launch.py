@@ -22,8 +22,8 @@ from transformer.families import model_name
 from transformer.model.contract import check_contract
 from transformer.model.interface import TrainableModel
 from transformer.runs import probe, resuming
+from transformer.runs.corpora import corpora_of
 from transformer.runs.folder import RunFolder
-from transformer.runs.inherit import corpora_of
 from transformer.runs.launches import kernel_used_here, new_launch, note_first_step
 from transformer.runs.manifest import saved_steps
 from transformer.runs.ownership import check_workdir, corpus_files

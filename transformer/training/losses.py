@@ -91,8 +91,8 @@ class Objective:
         del terms["loss"]
         return loss + sum(ours.losses.values()), join_names(terms, ours.losses, ours.metrics)
 
-    def compared_with(self, state: State) -> Any:
-        """The weights of a second model that the loss needs, if any."""
+    def second_weights(self, state: State) -> Any:
+        """The last argument of a call: those of a frozen model that the loss compares with. The paper has none."""
         return state.teacher
 
     def flops(self, source: np.ndarray, target: np.ndarray) -> float:
@@ -106,7 +106,8 @@ class Objective:
         """Each term, summed over the real tokens. All but the first are also logged under their names."""
         settings = self.config.train
         rows, labels = len(labels), labels.ravel()
-        terms = {"loss": weights.ravel() * label_smoothing(logits, labels, self.config.smoothing)}
+        epsilon = self.config.smoothing  # `train.label_smoothing`, or 0 for plain text and for samples.
+        terms = {"loss": weights.ravel() * label_smoothing(logits, labels, epsilon)}
         if settings.r_drop:  # Rows 2i and 2i + 1 are two passes over the same text.
             other_pass = logits.reshape(rows // 2, 2, -1, logits.shape[1])[:, ::-1].reshape(logits.shape)
             terms["loss"] += settings.r_drop * r_drop(logits, other_pass)

@@ -40,7 +40,7 @@ class PreferenceObjective(Objective):
         logged = {"preference_accuracy": (weights * (chosen > rejected)).sum()}
         return (weights * losses).sum() + sum(ours.losses.values()), join_names(logged, ours.losses, ours.metrics)
 
-    def compared_with(self, state: State) -> Any:
+    def second_weights(self, state: State) -> Any:
         return state.reference
 
     def flops(self, source: np.ndarray, target: np.ndarray) -> float:

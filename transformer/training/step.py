@@ -70,14 +70,14 @@ class Trainer:
     def gradients(self, state: State, batch: Batch, step: Array, microbatches: int) -> tuple[tuple[Array, Sums], Any]:
         """The objective and its gradient, as means over all real target tokens, however the batch is divided."""
 
-        def mean_loss(params: Any, rows: Batch, step: Array, tokens: Array, other: Any) -> tuple[Array, Sums]:
+        def mean_loss(params: Any, rows: Batch, step: Array, tokens: Array, second: Any) -> tuple[Array, Sums]:
             params = self._keep_frozen(jax.lax.stop_gradient(params), params)
-            return jax.tree.map(lambda total: total / tokens, self.objective(params, rows, step, other))
+            return jax.tree.map(lambda total: total / tokens, self.objective(params, rows, step, second))
 
         tokens = jnp.maximum((batch.labels != PAD).sum(), 1) * self.config.train.passes
         of_rows = jax.value_and_grad(mean_loss, has_aux=True)
-        other = self.objective.compared_with(state)
-        return self.layout.sum_over_rows(of_rows, microbatches, state.params, batch, step, tokens, other)
+        second = self.objective.second_weights(state)
+        return self.layout.sum_over_rows(of_rows, microbatches, state.params, batch, step, tokens, second)
 
     def _keep_frozen(self, old: Any, new: Any) -> Any:
         return jax.tree.map(lambda is_frozen, old, new: old if is_frozen else new, self._frozen, old, new)

@@ -11,7 +11,7 @@ import tokenizers
 from transformer.batch import END, PAD, START, UNKNOWN
 from transformer.data.imported_tokenizer import MARIAN_FILES, T5_FILE, ImportedTokenizer
 from transformer.data.interface import Vocabulary
-from transformer.data.json_tokenizer import JSON_FILE, JsonTokenizer
+from transformer.data.json_tokenizer import JSON_FILE, SPECIAL, JsonTokenizer
 from transformer.data.pieces import folding_whitespace
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
@@ -59,7 +59,7 @@ def read_vocabulary(files: ModelFiles, document: Mapping[str, Any]) -> Vocabular
 
 
 def _json_vocabulary(files: ModelFiles, document: Mapping[str, Any], rows: int) -> Vocabulary:
-    """A special token that it lacks, or that shares the end token's id, gets no row of theirs."""
+    """A special token gets no row of theirs if they lack it, or if its id is the end token's or an ordinary word's."""
     saved = files.document(JSON_FILE)
     try:
         numbered = tokenizers.Tokenizer.from_file(str(files.path(JSON_FILE))).get_vocab()
@@ -71,9 +71,12 @@ def _json_vocabulary(files: ModelFiles, document: Mapping[str, Any], rows: int) 
     pad, start, end = (token[0] if isinstance(token, list) and token else token for token in stated)
     if end not in range(rows) or max(numbered.values(), default=rows) >= rows:
         raise UserError(f"the tokenizer of {files.model} does not fit its config.json. Save the two together.")
+    unknown = saved["model"].get("unk_token")
+    reserved = {*SPECIAL, unknown, *(token["content"] for token in saved.get("added_tokens", ()))}
+    unwritten = set(range(rows)) - {token for piece, token in numbered.items() if piece not in reserved}
     special = {END: end}
-    for ours, theirs in ((START, start), (UNKNOWN, numbered.get(saved["model"].get("unk_token"))), (PAD, pad)):
-        special[ours] = theirs if theirs in range(rows) and theirs not in special.values() else -1
+    for ours, theirs in ((START, start), (UNKNOWN, numbered.get(unknown)), (PAD, pad)):
+        special[ours] = theirs if theirs in unwritten and theirs not in special.values() else -1
     return JsonTokenizer.of(files.path(JSON_FILE).read_text("utf-8"), [special[ours] for ours in range(4)], rows)
 
 
