@@ -5,7 +5,7 @@
     python train.py --config=multi30k_few_pairs --workdir=runs/few --config.data.train=pairs \\
         --config.train.init_from=runs/pretrained
 
-The other variant is `masked`. docs/pretraining.md shows what each gains.
+The other variant is `masked`. docs/pretraining.md gives their scores.
 """
 
 from ml_collections import ConfigDict

@@ -92,7 +92,7 @@ def test_subword_dropout_is_sentencepieces_own_cut_where_no_merge_is_skipped(cor
 
 
 def test_subword_dropout_needs_merges(corpus):
-    with pytest.raises(UserError, match="this vocabulary has none"):
+    with pytest.raises(UserError, match="needs a BPE vocabulary"):
         Data(corpus, DROPOUT | {"data.vocabulary": "characters"})
 
 

@@ -51,7 +51,7 @@ def test_a_presets_step_compiles(row):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model.family": "gnmt", "model.experts": 4}, "It needs transformer or moe"),
+        ({"model.family": "gnmt", "model.experts": 4}, "It needs transformer or .*moe"),
         ({"model.family": "gnmt", "model.decoder_layers": 1}, "2 or more"),
         ({"model.family": "conv_s2s", "model.conv_widths": (8, 8)}, "for each layer"),
         ({"model.family": "conv_s2s", "model.max_positions": 9}, "at least data.max_length"),

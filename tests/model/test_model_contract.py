@@ -15,8 +15,13 @@ from transformer.model.counts import model_flops
 from transformer.model.dropout import NO_NOISE
 from transformer.system.mesh import make_mesh
 
+RARER = "llama", "restarting decoder"  # Their code is that of other entries, but for a line or two.
 
-@pytest.fixture(scope="module", params=models.MODELS)
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.full if name in RARER else ()) for name in models.MODELS],
+)
 def built(request):
     return models.build(request.param)
 

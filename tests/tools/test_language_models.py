@@ -91,6 +91,7 @@ def test_our_own_small_gpt_goes_out_and_comes_back(cli, corpus, tmp_path):
         assert_agree(tmp_path / run, tmp_path / "out")
 
 
+@pytest.mark.full
 def test_the_commands_take_examples(cli, corpus, gpt2):
     shots = f"--workdir={gpt2}", f"--examples={corpus}/dev", "--shots=2", "--config.decode.extra_length=3"
     sources = (corpus / "dev.en").read_text().splitlines()
@@ -109,6 +110,7 @@ def test_the_commands_take_examples(cli, corpus, gpt2):
     assert "--test=CORPUS" in cli("eval", *shots).error()
 
 
+@pytest.mark.full
 def test_bert_fills_masks_and_lends_its_encoder_to_a_translation(cli, corpus, tmp_path):
     import transformers
 

@@ -56,7 +56,8 @@ def test_pairs_are_no_preferences(tmp_path):
         read(write(tmp_path / "a.tsv", [{"source": "a", "target": "b"}]))
 
 
-@pytest.mark.parametrize("loss", ["dpo", pytest.param("cpo", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("loss", ["dpo", "cpo"])
 def test_tuning_ranks_more_held_out_pairs_rightly_and_resumes_without_its_start(cli, run_copy, tmp_path, loss):
     def train(name, steps):
         settings = {"train.init_from": run_copy, "data.train": write(tmp_path / "a.jsonl", RECORDS), "data.dev": ""}

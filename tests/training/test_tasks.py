@@ -125,9 +125,14 @@ def test_text_comes_as_it_is_written_and_never_as_half_a_character(corpus):
         ("text", ["eval", "--test=dev"], "holds pairs"),
         ("text", ["score", "--test=train.de"], "the context holds 16"),
         ("text", ["export", "--format=ctranslate2", "--output=out"], "cannot hold model.family=decoder_only"),
-        ("masked", ["generate", "--prompt=a"], "has none"),
-        ("masked", ["translate", "--examples=dev"], "examples are for a run with data.task=text"),
-        ("masked", ["rank", "--input=dev", "--output=a.jsonl"], "rank is not for"),
+        pytest.param("masked", ["generate", "--prompt=a"], "has none", marks=pytest.mark.full),
+        pytest.param(
+            "masked",
+            ["translate", "--examples=dev"],
+            "examples are for a run with data.task=text",
+            marks=pytest.mark.full,
+        ),
+        pytest.param("masked", ["rank", "--input=dev", "--output=a.jsonl"], "rank is not for", marks=pytest.mark.full),
         ("translation", ["generate"], "generate is not for a run with data.task=translation"),
         ("translation", ["eval", "--test=dev.en"], "data.task=text"),
     ],
@@ -147,7 +152,7 @@ def test_a_command_that_does_not_fit_is_refused(cli, corpus, unbroken, tmp_path,
         ({"model.family": "encoder_only"}, "writes no text"),
         (toy.TASKS["text"] | {"model.source_both_ways": True}, "has no source"),
         (toy.TASKS["text"] | {"train.batch_tokens": 9}, "less than a window"),
-        (toy.TASKS["text"] | {"train.label_smoothing": 0.2}, "would do nothing"),
+        (toy.TASKS["text"] | {"train.label_smoothing": 0.23}, "would do nothing"),
         (toy.TASKS["masked"] | {"data.span_length": 2}, "would do nothing"),
         ({"data.task": "preferences"}, "refines a trained run"),
     ],
@@ -159,7 +164,8 @@ def test_settings_that_do_not_fit_are_refused(cli, corpus, tmp_path, changes, me
     assert message in cli(*toy.train_flags(text, tmp_path / "run", changes)).error()
 
 
-@pytest.mark.parametrize("task", ["masked", pytest.param("denoising", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("task", ["masked", "denoising"])
 def test_a_translation_starts_from_what_was_pretrained_and_knows_its_text(cli, corpus, tmp_path, task):
     changes = {"train.init_from": run_of(corpus, task), "train.freeze": "encoder_*", "train.steps": 1, "data.dev": ""}
     toy.write_pairs(tmp_path / "seen", sorted(toy.sentence_pairs(450), key=lambda pair: len(pair[0]))[-3:])

@@ -83,7 +83,7 @@ def test_a_run_resumes_with_the_idle_settings_that_it_already_had(start, unbroke
         (ModelConfig, {"attention_scores": "scaled_dot"}, "model.attention_scores must be one of"),
         (ModelConfig, {"heads": 0}, "model.heads must be at least 1"),
         (DataConfig, {"vocabulary": "words"}, "data.vocabulary must be one of"),
-        (OptimizerConfig, {"schedule": "cosine"}, "optimizer.schedule must be one of"),
+        (OptimizerConfig, {"schedule": "cyclic"}, "optimizer.schedule must be one of"),
         (TrainConfig, {"freeze": "embedding"}, "train.freeze must be a tuple"),
         (DecodeConfig, {"method": "greedy"}, "decode.method must be one of"),
         (MeshConfig, {"fsdp": 0}, "mesh.fsdp must be at least 1"),
