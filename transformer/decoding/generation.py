@@ -67,10 +67,10 @@ def _until(limit: int, search: Search, variables: Sequence, history: Sequence[in
     key, start = np.array([sample_key(history, draw)], np.uint32), np.array([START, *history][-1:], np.int32)
     sources = Sources._make((prompt, np.array([limit], np.int32), key, None, start))
     state = _start(search, variables, sources, rounded_up(limit, _SHORTEST))
+    is_greedy = search.config.beam_size == 1
     for given in itertools.count():
         state = _step(search, variables, state)
         beams = jax.device_get(state.beams)
-        is_greedy = search.config.beam_size == 1
         if beams.done[0]:
             rest = beams.finished_tokens[0, 0, given if is_greedy else 0 :].tolist()
             yield from itertools.takewhile(lambda token: token > END, rest)

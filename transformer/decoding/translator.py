@@ -105,7 +105,8 @@ def _check_ensemble(first: RunFolder, other: RunFolder) -> None:
             f"{other.path} has another vocabulary than {first.path}, so they make no ensemble. "
             f"Train it with --config.data.tokenizer={first.tokenizer_file}"
         )
-    if len({run.config().data.is_plain_text and run.config().data.task for run in (first, other)}) > 1:
+    data, other_data = first.config().data, other.config().data
+    if data.task != other_data.task and (data.is_plain_text or other_data.is_plain_text):
         raise UserError(f"{other.path} has another data.task than {first.path}. Ensemble runs of one task.")
     ours, theirs = (_directions(folder) for folder in (first, other))
     if ours != theirs:

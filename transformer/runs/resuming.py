@@ -32,11 +32,12 @@ def _check_settings(folder: RunFolder, config: Config, allow_changes: bool) -> N
     """Refuses to resume under settings that would make this another run."""
     if "imported" in folder.record()["run"]:
         raise UserError(f"{folder.path} is an imported model. Name it as train.init_from, and use a new --workdir.")
-    before, now = folder.config().flat(), config.flat()
+    stored = folder.config()
+    before, now = stored.flat(), config.flat()
     rules = {name: {} if name.startswith("user.") else find_setting(name).metadata for name in before | now}
     changed = [name for name in rules if now.get(name) != before.get(name) and "free" not in rules[name]]
     fixed = [name for name in changed if rules[name].keys() & {"architecture", "fixed"}]
-    if folder.config().optimizer.ends_with_the_run and now["train.steps"] != before["train.steps"]:
+    if stored.optimizer.ends_with_the_run and now["train.steps"] != before["train.steps"]:
         changed.append("train.steps")  # Every step's rate depends on it.
     if before["train.rl_samples"] and now["decode.extra_length"] != before["decode.extra_length"]:
         changed.append("decode.extra_length")  # It caps the samples.
