@@ -71,6 +71,7 @@ _WHEN_ABSENT: dict[str, Any] = {
     "model.source_both_ways": False,
     "model.source_loss": 0.0,
     "model.tie_output": True,
+    "optimizer.embedding_rate": 1.0,
     "optimizer.learning_rate": 0.0,
     "optimizer.momentum": 0.0,
     "optimizer.muon": False,

@@ -44,7 +44,7 @@ def muon_flops(variables: Any) -> float:
 
 def _axes(kernel: Any) -> optax.contrib.MuonDimensionNumbers:
     """A kernel's inputs and outputs. Each expert has a matrix of its own, so that axis is neither."""
-    first = 1 if _is_box(kernel) and kernel.names[0] == "experts" else 0
+    first = 1 if is_box(kernel) and kernel.names[0] == "experts" else 0
     inputs = _input_axes(kernel)
     return optax.contrib.MuonDimensionNumbers(tuple(range(first, inputs)), tuple(range(inputs, nn.unbox(kernel).ndim)))
 
@@ -54,7 +54,7 @@ def _input_axes(kernel: Any) -> int:
 
     Heads lie side by side in one matrix, so a `heads` axis is on the side of the axis after it.
     """
-    if _is_box(kernel):
+    if is_box(kernel):
         return len(kernel.names) - (2 if kernel.names[1:][-2:-1] == ("heads",) else 1)
     return kernel.ndim - 1
 
@@ -64,8 +64,8 @@ def _matrix_shape(shape: tuple[int, ...], axes: Any) -> list[int]:
 
 
 def _kernels(variables: Any) -> dict[Any, Any]:
-    return {path: leaf for path, leaf in jax.tree.leaves_with_path(variables, _is_box) if path[-1].key == "kernel"}
+    return {path: leaf for path, leaf in jax.tree.leaves_with_path(variables, is_box) if path[-1].key == "kernel"}
 
 
-def _is_box(leaf: Any) -> bool:
+def is_box(leaf: Any) -> bool:
     return isinstance(leaf, nn.Partitioned)

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from transformer.config import Config
-from transformer.training.muon import muon, muon_flops
+from transformer.training.muon import is_box, muon, muon_flops
 
 
 def learning_rate(d_model: int, warmup_steps: int, scale: float = 1.0, last_step: int | None = None) -> optax.Schedule:
@@ -51,6 +51,7 @@ def make_optimizer(config: Config, variables: Any, custom: optax.GradientTransfo
         ("muon", optax.masked(muon(variables), lambda params: _named(params, "kernel")) if settings.muon else off),
         ("momentum", optax.trace(settings.momentum, nesterov=True) if settings.momentum else off),
         ("decay", optax.add_decayed_weights(settings.weight_decay, _decays) if settings.weight_decay else off),
+        ("embedding", optax.masked(optax.scale(settings.embedding_rate), embeddings(variables))),
         ("rate", optax.scale_by_learning_rate(schedule)),
     )
     flops = muon_flops(variables) if settings.muon else 0.0
@@ -78,6 +79,11 @@ def _injected_rate(state: Any) -> Array | None:
 def moving_average(average: Any, params: Any, decay: float, updates: Array) -> Any:
     """Of the weights, with Adam's correction for the start (Kingma and Ba 2015, section 7.2)."""
     return optax.incremental_update(params, average, (1 - decay) / -jnp.expm1(updates * math.log(decay)))
+
+
+def embeddings(variables: Any) -> Any:
+    """Whether each boxed parameter has a row for every token."""
+    return jax.tree.map(lambda leaf: is_box(leaf) and "vocab" in leaf.names, variables, is_leaf=is_box)
 
 
 def _named(params: Any, *names: str, are: bool = True) -> Any:
