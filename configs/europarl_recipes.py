@@ -13,7 +13,8 @@ from transformer.errors import UserError
 
 def get_config(recipe: str = "modern") -> ConfigDict:
     config = default_config()
-    config.data.update(train="europarl-2009-2010", dev="newstest2013", target_language="fr", vocab_size=4000)
+    config.data.update(train="europarl-2009-2010", target_language="fr", vocab_size=4000)
+    config.data.test = "newstest2013"  # WMT14's dev set. Here it is scored once, after the paper's averaging.
     config.model.update(encoder_layers=3, decoder_layers=3, d_model=128, d_ff=512, heads=4)
     config.train.batch_tokens = 2500
     config.decode.beam_size = 1
