@@ -28,7 +28,7 @@ from transformer.hardware import CHIPS
 from transformer.tools import topologies
 
 VOCABULARY = 37_000
-ROWS = 100, 256, 256  # 25,000 tokens.
+ROWS = 200, 128, 128  # 25,000 tokens, in the rows of the paper's presets.
 DROPOUT = {"base": 0.1, "big": 0.3}
 
 
@@ -87,8 +87,7 @@ def part_of_step(kernel: Kernel, model: Any, rows: int) -> str:
     sizes, tokens = set(map(math.prod, shapes)), rows * ROWS[1]
     if any(VOCABULARY in shape and math.prod(shape) > VOCABULARY and model.d_model not in shape for shape in shapes):
         return "logits"
-    # With 8 heads and rows of 256, the scores are as large as the feed-forward layer's inside.
-    if any(math.prod(shape) == tokens * model.heads * ROWS[1] and model.d_ff not in shape for shape in shapes):
+    if any(math.prod(shape) == tokens * model.heads * ROWS[1] and shape[-2:] == [*ROWS[1:]] for shape in shapes):
         return "attention's scores"
     if tokens * model.d_ff in sizes:
         return "inside the feed-forward layer"

@@ -15,7 +15,7 @@ WMT = "tfds:wmt14_translate"
 BASE = {
     "seed": 0, "data.source_language": "en", "data.target_language": "de", "data.train": f"{WMT}/de-en:train",
     "data.dev": f"{WMT}/de-en:validation", "data.test": f"{WMT}/de-en:test", "data.vocab_size": 37_000,
-    "data.max_length": 256, "data.row_length": 256, "data.max_words": 0, "data.max_ratio": 0,
+    "data.max_length": 256, "data.row_length": 128, "data.max_words": 0, "data.max_ratio": 0,
     "model.encoder_layers": 6, "model.decoder_layers": 6, "model.d_model": 512, "model.d_ff": 2048, "model.heads": 8,
     "model.d_k": 64, "model.d_v": 64, "model.dropout": 0.1, "model.attention_dropout": 0, "model.relu_dropout": 0,
     "model.pre_norm": False, "model.positions": "sinusoidal", "model.tie_embeddings": True,

@@ -243,7 +243,9 @@ class ModelConfig:
 
     # Speed and memory
     dtype: str = setting(
-        "auto", "Inputs of matrix products. `auto` takes the faster.", choices=("auto", "float32", "bfloat16")
+        "auto",
+        "Inputs of matrix products, and the activations between them. `auto` takes the faster.",
+        choices=("auto", "float32", "bfloat16"),
     )
     attention_kernel: str = setting(
         "auto",

@@ -60,7 +60,7 @@ def paper_base(source: str, target: str, row: str = "Transformer (base model)") 
     A config of another system names its own `row` of Table 2.
     """
     config, dataset = default_config(), f"tfds:wmt14_translate/{target}-{source}"
-    config.data.update(source_language=source, target_language=target, row_length=256)
+    config.data.update(source_language=source, target_language=target, row_length=128)
     config.data.update(train=f"{dataset}:train", dev=f"{dataset}:validation", test=f"{dataset}:test")
     config.data.drop_overlap = False  # The published scores are from the official data, whole.
     config.train.save_state_every = 25_000  # The clock saves in between.

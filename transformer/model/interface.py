@@ -21,8 +21,10 @@ class Readout(NamedTuple):
     matrix: Float[Array, "v d"]
     bias: Float[Array, " v"] | None = None
 
-    def logits(self, hidden: Float[Array, "... d"], dtype: str) -> Float[Array, "... v"]:
-        logits = einsum("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), self.matrix, dtype)
+    def logits(self, hidden: Float[Array, "... d"], dtype: str, rounded_to: str = "float32") -> Float[Array, "... v"]:
+        """They are float32. Training rounds them to `dtype` first, which halves its largest array."""
+        logits = einsum("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), self.matrix, dtype, rounded_to)
+        logits = logits.astype("float32")
         if self.bias is not None:
             logits += self.bias
         return logits.reshape(*hidden.shape[:-1], -1)

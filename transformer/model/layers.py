@@ -35,7 +35,10 @@ class Residual(nn.Module):
         norm = make_norm("norm", self.config)
         if self.config.pre_norm:
             return x + dropout(sublayer(norm(x)), self.config.dropout, noise)
-        return norm(x + dropout(sublayer(x), self.config.dropout, noise))
+        total = x + dropout(sublayer(x.astype("float32")), self.config.dropout, noise)
+        # Rounding halves the bytes that a norm moves. A pre-norm stream is one long sum, so it stays float32.
+        dtype = product_dtype(self.config)
+        return norm(total.astype(dtype)).astype(dtype)
 
 
 class FeedForward(nn.Module):

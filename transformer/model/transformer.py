@@ -110,7 +110,7 @@ class Transformer(nn.Module):
     @nn.nowrap
     def final_norm(self, name: str) -> Callable[[Array], Array]:
         """The paper's stacks need none, because each of their layers ends in a norm."""
-        return make_norm(name, self.config) if self.config.pre_norm else lambda x: x
+        return make_norm(name, self.config) if self.config.pre_norm else lambda x: x.astype("float32")
 
 
 class Block(nn.Module):

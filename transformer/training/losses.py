@@ -83,7 +83,8 @@ class Objective:
             extras = {"step": step}
             if theirs:
                 extras["teacher_logits"] = theirs.readout.logits(jax.lax.collapse(teacher_hidden, 0, 2), dtype)
-            return self.token_losses(readout.logits(jax.lax.collapse(hidden, 0, 2), dtype), labels, weights, extras)
+            logits = readout.logits(jax.lax.collapse(hidden, 0, 2), dtype, rounded_to=dtype)
+            return self.token_losses(logits, labels, weights, extras)
 
         targets = batch.labels, batch.weights, theirs and theirs.hidden
         chunks = count_chunks(len(batch.rows), batch.labels.shape[1], self.chunk_tokens)
