@@ -39,6 +39,11 @@ def _contract(spec: str, x: Array, y: Array, result_dtype: Any = jnp.float32) ->
     return jnp.einsum(spec, x, y, precision=precision, preferred_element_type=jnp.promote_types(x.dtype, result_dtype))
 
 
+def _transposed(x: Array) -> Array:
+    """A real copy. A transpose alone may become a layout in memory, for which the product falls back to float32."""
+    return lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
+
+
 def _contract_on_cpu(spec: str, x: Array, y: Array) -> Array:
     """XLA's fast CPU kernels sum over the left operand's last axis, and take bfloat16 only as plain matrices."""
     left, right, out = _terms(spec)
@@ -52,7 +57,7 @@ def _contract_on_cpu(spec: str, x: Array, y: Array) -> Array:
         if y.size < x.size:  # Transposing is a copy, so copy the smaller.
             left, right, x, y = right, left, y, x
         if left[-1] in out:
-            left, x = left[:-2] + left[-1] + left[-2], x.mT
+            left, x = left[:-2] + left[-1] + left[-2], _transposed(x)
     # The barriers stop the compiler from folding those transposes back into the product.
     x, y = lax.optimization_barrier((x, y))
     natural = left[:-1] + next(axis for axis in right if axis not in left)

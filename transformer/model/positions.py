@@ -12,8 +12,9 @@ def rotate(x: Float[Array, "b t h e"], positions: Int[Array, "b t"], base: float
     width = x.shape[-1]
     first, second = jnp.split(x, 2, axis=-1)
     angles = positions[..., None, None] * np.float32(base ** -(np.arange(0, width, 2) / width))
-    cos, sin = computed_once((jnp.cos(angles), jnp.sin(angles)))
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = computed_once((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
+    return (x * cos + jnp.concatenate([second, first], -1) * sin).astype(x.dtype)
 
 
 def relative_buckets(distances: Int[Array, "b q k"], count: int, farthest: int, both_ways: bool) -> Int[Array, "b q k"]:
