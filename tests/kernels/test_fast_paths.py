@@ -11,6 +11,7 @@ import toy
 
 from transformer import Config, ModelConfig, MultiHeadAttention, Packed, Readout, UserError
 from transformer.batch import Batch
+from transformer.hardware import settle_dtype
 from transformer.kernels import fused_attention, slots
 from transformer.kernels import softmax as softmaxes
 from transformer.kernels.candidates import top_k
@@ -18,6 +19,7 @@ from transformer.kernels.gelu import gelu
 from transformer.model.attention import Memory
 from transformer.model.dropout import NO_NOISE
 from transformer.model.interface import variables_of
+from transformer.model.layers import FeedForward
 from transformer.model.likelihood import label_log_probs
 from transformer.model.products import einsum
 from transformer.training.losses import Objective
@@ -87,6 +89,16 @@ def test_bfloat16_reaches_the_backward_products_on_an_accelerator():
     gradient = jax.jit(jax.grad(lambda x, y: einsum("ni,io->no", x, y, "bfloat16").sum(), (0, 1)))
     text = gradient.trace(normal(4, 3), normal(3, 2)).lower(lowering_platforms=("cuda",)).as_text()
     assert re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text) == [("bf16", "bf16")] * 2
+
+
+def test_bfloat16_reaches_the_backward_products_on_a_cpu_that_has_it():
+    if settle_dtype(ModelConfig()).dtype != "bfloat16":
+        pytest.skip("this CPU has no bfloat16")
+    gradient = jax.jit(jax.grad(lambda x, y: (einsum("ni,io->no", x, y, "bfloat16") ** 2).sum(), (0, 1)))
+    text = gradient.lower(normal(512, 128), normal(128, 256)).compile().as_text()
+    types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", text))
+    products = re.findall(r" dot\(%([\w.-]+), %([\w.-]+)\)", text)
+    assert [(types[x], types[y]) for x, y in products] == [("bf16", "bf16")] * 3
 
 
 def test_the_functions_of_the_logits():
@@ -227,8 +239,17 @@ def test_no_bias_lets_a_query_see_a_masked_key():
     np.testing.assert_allclose(heads[0, 0, :2], values[0, 0, [0, 0]], rtol=1e-6)
 
 
-def test_in_bfloat16_only_what_lies_between_products_is_narrow():
-    model, params = toy.model_and_params(dtype="bfloat16")
+@pytest.mark.parametrize(("pre_norm", "stream"), [(False, "bfloat16"), (True, "float32")])
+def test_in_bfloat16_what_is_narrow(pre_norm, stream):
+    given = set()
+
+    class Watched(FeedForward):
+        def __call__(self, x, noise, real):
+            given.add(x.dtype.name)
+            return super().__call__(x, noise, real)
+
+    model, params = toy.model_and_params(dtype="bfloat16", pre_norm=pre_norm)
+    model = model.clone(feed_forward=Watched)
     row = Packed.alone(np.ones((1, 2), int))
 
     def forward(params):
@@ -239,7 +260,10 @@ def test_in_bfloat16_only_what_lies_between_products_is_narrow():
     inside = layer["self_attention"], layer["feed_forward"]
     cache = jax.eval_shape(lambda: model.apply({"params": params}, row.tokens, 2, 4, method="start_decoding"))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((inside, cache.past, cache.source))} == {"bfloat16"}
-    assert {leaf.dtype.name for leaf in jax.tree.leaves((logits, layer["self_residual"]))} == {"float32"}
+    assert layer["self_residual"]["__call__"][0].dtype == stream
+    # A researcher's own layer, loss or analysis gets float32.
+    encoded = jax.eval_shape(lambda: model.apply({"params": params}, row, method="encoder_output"))
+    assert given == {logits.dtype.name, encoded.dtype.name} == {"float32"}
 
 
 def test_gelu_and_its_derivatives_are_the_exact_ones():

@@ -177,7 +177,10 @@ def test_a_resume_is_the_same_run_and_keeps_its_schedule_and_optimizer(cli, corp
     def train(changes=None):
         return cli(*toy.train_flags(corpus, run, toy.MODERN | toy.EVERY_STEP | (changes or {})))
 
-    assert "train.steps was 10 and is now 12. Undo that, use a new --workdir, or" in train({"train.steps": 12}).error()
+    refusal = train({"train.steps": 12}).error()
+    assert (
+        "train.steps was 10 and is now 12. Undo that with --config.train.steps=10, use a new --workdir, or" in refusal
+    )
     for name in ("optimizer.muon", "train.moving_average"):
         assert train({name: 0}).error().endswith("use a new --workdir.")
     for step in range(6, 11):

@@ -20,7 +20,7 @@ def test_plan_needs_no_data(cli):
     assert 1 < figures["flops_per_step"] / (6 * figures["parameters"] * 25_000) < 1.02
     assert figures["flops"] == figures["flops_per_step"] * 100_000
     by_size = {size["chips"]: size for size in figures["slices"]}
-    assert (by_size[1]["exchange_share"], by_size[256]["empty_rows"]) == (0, 1 - 100 / 256)
+    assert (by_size[1]["exchange_share"], by_size[256]["empty_rows"]) == (0, 1 - 200 / 256)
     assert by_size[64]["chip_hours"] > by_size[8]["chip_hours"] > by_size[1]["chip_hours"]
     assert re.search(r"256 .* warning: many empty rows", cli("plan", BASE).out)
 
@@ -95,11 +95,11 @@ def test_no_chip_holds_the_whole_batch_and_the_products_are_bfloat16(tmp_path, t
         next(tmp_path.glob(f"*jit_step*{when}_optimizations.txt")).read_text() for when in ("before", "after")
     )
     shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"\w\[([\d,]+)\]", after)}
-    # 100 rows are filled up to 112. With the flags, they come in two microbatches, each over 8 shards.
-    assert any(shape[:2] == (7, 256) for shape in shapes)
+    # 200 rows are filled up to 208. With the flags, they come in two microbatches, each over 8 shards.
+    assert any(shape[:2] == (13, 128) for shape in shapes)
     large = [shape for shape in shapes if math.prod(shape) > 10**6]
-    for rows in (112, 56):
-        assert not [shape for shape in large if rows * 256 in shape or (rows in shape and 256 in shape)]
+    for rows in (208, 104):
+        assert not [shape for shape in large if rows * 128 in shape or (rows in shape and 128 in shape)]
     types = dict(re.findall(r"%?([\w.-]+) = (\w+)\[", before))
     operands = [name for pair in re.findall(r" dot\(%?([\w.-]+), %?([\w.-]+)\)", before) for name in pair]
     assert operands

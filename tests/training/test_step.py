@@ -1,10 +1,13 @@
+import jax
 import numpy as np
 import pytest
 import toy
+from flax.traverse_util import flatten_dict
 
 from transformer import Config
 from transformer.batch import Shape
 from transformer.model.counts import model_flops
+from transformer.model.interface import abstract_variables
 from transformer.runs import schedule
 from transformer.runs.weights import average
 from transformer.system.mesh import make_mesh
@@ -61,6 +64,22 @@ def test_the_optimizer_is_adam_with_clipping_and_decay():
         adam = mean / (1 - 0.9**step) / (np.sqrt(variance / (1 - 0.98**step)) + 1e-9)
         rate = 512**-0.5 * min(step**-0.5, step * 2**-1.5)
         np.testing.assert_allclose(toy.flat(updates), -rate * (adam + np.array([0, 0.3])), rtol=1e-4)
+
+
+@pytest.mark.parametrize("tie_embeddings", [True, False])
+def test_the_embedding_rate_multiplies_the_updates_of_the_token_tables_alone(tie_embeddings):
+    model, params = toy.model_and_params(tie_embeddings=tie_embeddings, positions="learned")
+
+    def update(rate):
+        config = Config().override({"optimizer.embedding_rate": rate, "optimizer.weight_decay": 0.1})
+        chain = make_optimizer(config, abstract_variables(model)).chain
+        return flatten_dict(jax.jit(chain.update)(params, chain.init(params), params)[0], sep="/")
+
+    usual, faster = update(1.0), update(3.0)
+    tables = ["shared"] if tie_embeddings else ["source", "target", "output"]
+    for name in usual:
+        factor = 3 if name.removeprefix("embedding/") in tables else 1
+        np.testing.assert_allclose(faster[name], factor * usual[name], rtol=1e-6)
 
 
 def test_the_flop_count_agrees_with_xlas():

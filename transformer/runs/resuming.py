@@ -1,5 +1,8 @@
 """What may change when a run is launched again."""
 
+import shlex
+from typing import Any
+
 from transformer.config import Config, find_setting
 from transformer.data.interface import Vocabulary
 from transformer.errors import UserError
@@ -46,7 +49,15 @@ def _check_settings(folder: RunFolder, config: Config, allow_changes: bool) -> N
     if fixed or (changed and not allow_changes):
         differences = ", ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed)
         cure = "" if fixed else ", or pass --allow_changes"
-        raise UserError(f"cannot resume {folder.path}: {differences}. Undo that, use a new --workdir{cure}.")
+        undo = _as_flags({name: before.get(name) for name in changed})
+        raise UserError(f"cannot resume {folder.path}: {differences}. Undo that{undo}, use a new --workdir{cure}.")
+
+
+def _as_flags(settings: dict[str, Any]) -> str:
+    """The change may be a preset's and not the user's, who then needs a flag."""
+    if not all(isinstance(value, int | float | str) for value in settings.values()):
+        return ""
+    return " with " + shlex.join(f"--config.{name}={value}" for name, value in settings.items())
 
 
 def _check_custom_parts(folder: RunFolder, parts: list[str], allow_changes: bool) -> None:
