@@ -46,6 +46,7 @@ def start(corpus, tmp_path, monkeypatch):
         ({"optimizer.learning_rate": 3e-4}, ADAMW, "learning_rate=0.0003 would do nothing, because optimizer="),
         ({"optimizer.learning_rate": 3e-4, "optimizer.rate_scale": 2.0}, {}, "learning_rate replaces it"),
         ({"optimizer.name": "sgd", "optimizer.beta2": 0.9}, {}, "only Adam"),
+        ({"optimizer.embedding_rate": 2.0}, {"model": models.Recurrent}, "has an axis named vocab"),
         ({"train.rl_likelihood": 0.5}, {}, "train.rl_samples is 0"),
         ({"model.experts": 4}, MINE, r"experts=4 would do nothing, because Transformer\(feed_forward=Mine\)"),
         ({"model.relative_buckets": 8}, {}, "relative_buckets=8 would do nothing"),

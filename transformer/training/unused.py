@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from transformer.config import SETTINGS, Config, ModelConfig
 from transformer.errors import UserError
 from transformer.families import model_name
 from transformer.model.interface import TrainableModel, abstract_variables
 from transformer.presets import is_from_a_preset
 from transformer.training.custom import CustomParts
+from transformer.training.optimizer import embeddings
 
 _READ_ELSEWHERE = "model.dtype", "model.family", "model.attention_kernel"
 _OF_PAIRS = "max_words", "max_ratio", "drop_repeats", "drop_untranslated", "fold_apostrophes", "row_length"
@@ -31,6 +34,8 @@ def check_all_act(config: Config, custom: CustomParts, model: TrainableModel, re
         if not is_from_a_preset(name, value)
     ]
     reasons = _overruled(config, custom) | _unread(config, model, edits)
+    if "optimizer.embedding_rate" in edits and not any(jax.tree.leaves(embeddings(abstract_variables(model)))):
+        reasons["optimizer.embedding_rate"] = f"no parameter of {model_name(model)} has an axis named vocab"
     for name in edits:
         if name in reasons:
             raise UserError(f"{name}={config.flat()[name]} would do nothing, because {reasons[name]}. Leave it out.")
