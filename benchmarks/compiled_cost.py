@@ -12,6 +12,7 @@ from typing import NamedTuple
 COLLECTIVES = "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute"
 _MOVE_NOTHING = "parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "partition-id"
 _READ_A_PART = "slice", "dynamic-slice", "gather"
+_READ_ON_DEMAND = "bitcast", "convert"  # Inside a fusion, they touch only the elements that their users ask for.
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$")
 
 
@@ -94,7 +95,8 @@ def _bytes_read(array: _Instruction, fusion: list[_Instruction]) -> int:
         if user.operands and user.operands[0] is array and user.operation in _READ_A_PART:
             read += _bytes(user.result)
         elif any(operand is array for operand in user.operands):
-            read += _bytes_read(user, fusion) if user.operation == "bitcast" else _bytes(array.result)
+            share = _bytes_read(user, fusion) / _bytes(user.result) if user.operation in _READ_ON_DEMAND else 1
+            read += round(share * _bytes(array.result))
     return min(read or _bytes(array.result), _bytes(array.result))
 
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 import toy
 
+from benchmarks.compiled_cost import kernels
 from benchmarks.contest import compete
 from transformer.errors import UserError
 from transformer.presets import load_config
@@ -32,3 +33,24 @@ def test_a_missing_corpus_gets_one_error(unbroken, tmp_path):
 def test_a_contenders_error_reaches_the_process_that_started_it():
     with pytest.raises(UserError, match="absent"):
         compete({"ours": functools.partial(load_config, "absent")}, rounds=1, seconds=1, warm_up=1)
+
+
+@pytest.mark.parametrize(
+    ("root", "elements"),
+    [("f32[2,100] slice(%wide), slice={[0:2], [0:100]}", 200), ("f32[50,100] negate(%wide)", 5000)],
+)
+def test_a_kernel_reads_only_what_it_needs_of_an_array_that_it_converts(root, elements):
+    text = f"""
+%inner (narrow: bf16[50,100]) -> f32[] {{
+  %narrow = bf16[50,100] parameter(0)
+  %wide = f32[50,100] convert(%narrow)
+  ROOT %result = {root}
+}}
+
+ENTRY %main (x: bf16[50,100]) -> f32[] {{
+  %x = bf16[50,100] parameter(0)
+  ROOT %y = {root.split()[0]} fusion(%x), kind=kLoop, calls=%inner
+}}
+"""
+    [kernel] = kernels(text)
+    assert (kernel.bytes_read, kernel.bytes_written) == (2 * elements, 4 * elements)
