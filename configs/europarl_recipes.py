@@ -23,8 +23,8 @@ def get_config(recipe: str = "modern") -> ConfigDict:
         config.train.update(steps=1200, checkpoint_every=18)  # As in the paper, the average spans the last 6%.
     elif recipe == "modern":
         config.model.update(positions="rotary", dropout=0.0)
-        config.optimizer.update(muon=True, schedule="linear", warmup_steps=100, weight_decay=0.1)
-        config.optimizer.update(learning_rate=0.006, embedding_rate=2.0)
+        config.optimizer.update(muon=True, schedule="linear", warmup_steps=100, weight_decay=0.3)
+        config.optimizer.update(learning_rate=0.005, embedding_rate=3.0)
         config.train.steps = 520
         config.decode.average = 1
     else:

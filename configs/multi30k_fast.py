@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config = multi30k()
     config.data.update(vocab_size=6000, max_length=48, row_length=48)  # One shape of batch, so one step to compile.
     config.model.update(encoder_layers=3, decoder_layers=2, d_model=128, d_ff=384, heads=4, positions="rotary")
-    config.model.dropout = 0.03  # Each pair is seen only six times.
+    config.model.dropout = 0.03  # Each pair is seen only five times.
     config.optimizer.update(muon=True, schedule="linear", warmup_steps=100, weight_decay=0.3)
     config.optimizer.update(learning_rate=0.0045, embedding_rate=3.0)
     config.train.update(steps=1280, batch_tokens=1900, label_smoothing=0.15)
