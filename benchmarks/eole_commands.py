@@ -68,12 +68,14 @@ class Eole:
         folder = self._folder
         shutil.rmtree(folder / "model", ignore_errors=True)
         embeddings = {"word_vec_size": recipe.model["hidden_size"], "position_encoding_type": recipe.positions}
+        # This is its default, which Eole 0.6.4 fails to fill in.
+        rope = {"rope_config": {"rotary_theta": 10_000}} if recipe.positions == "Rotary" else {}
         run = {"model_path": str(folder / "model"), "train_steps": steps, "save_checkpoint_steps": steps}
         config = {
             "data": {"corpus": {"path_src": str(folder / "source"), "path_tgt": str(folder / "target")}},
             "src_vocab": str(folder / "vocab"),
             "share_vocab": True,
-            "model": _MODEL | recipe.model | {"embeddings": embeddings},
+            "model": _MODEL | recipe.model | rope | {"embeddings": embeddings},
             "training": _TRAINING | recipe.training | run | PRECISIONS[precision],
             "report_every": report_every,
             "seed": 1,

@@ -19,7 +19,7 @@ from transformer.presets import paper_base, paper_big
 def _before_the_transformer(target: str, row: str) -> ConfigDict:
     """No label smoothing, tied embeddings or averaging, and a rate that stays where it starts."""
     config = paper_base("en", target, row)
-    config.data.update(vocab_size=32_000, row_length=128)
+    config.data.vocab_size = 32_000
     config.model.tie_embeddings = False
     config.optimizer.update(schedule="constant", warmup_steps=1, beta2=0.999, epsilon=1e-8)
     config.train.update(label_smoothing=0.0, batch_tokens=4000, checkpoint_every=10_000, eval_every=10_000)
