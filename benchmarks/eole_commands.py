@@ -48,6 +48,7 @@ class Recipe(NamedTuple):
     model: dict[str, Any]
     training: dict[str, Any]
     positions: str = "Rotary"
+    scales_embeddings: bool = True  # By the root of the width. Its sinusoids do that by themselves.
 
 
 class Timing(NamedTuple):
@@ -68,6 +69,7 @@ class Eole:
         folder = self._folder
         shutil.rmtree(folder / "model", ignore_errors=True)
         embeddings = {"word_vec_size": recipe.model["hidden_size"], "position_encoding_type": recipe.positions}
+        embeddings["normalize"] = recipe.scales_embeddings
         # This is its default, which Eole 0.6.4 fails to fill in.
         rope = {"rope_config": {"rotary_theta": 10_000}} if recipe.positions == "Rotary" else {}
         run = {"model_path": str(folder / "model"), "train_steps": steps, "save_checkpoint_steps": steps}

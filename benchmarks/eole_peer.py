@@ -31,6 +31,7 @@ SAME_RECIPE = Recipe(
     },
     training={"batch_size": BATCH_TOKENS, "optim": "adam", "learning_rate": 0.001, "dropout": [0.1]},
     positions="SinusoidalInterleaved",
+    scales_embeddings=False,
 )
 
 

@@ -244,7 +244,7 @@ class ModelConfig:
     # Speed and memory
     dtype: str = setting(
         "auto",
-        "Inputs of matrix products, and the activations between them. `auto` takes the faster.",
+        "Inputs of matrix products, and most activations. `auto` takes the faster.",
         choices=("auto", "float32", "bfloat16"),
     )
     attention_kernel: str = setting(

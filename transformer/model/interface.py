@@ -22,7 +22,7 @@ class Readout(NamedTuple):
     bias: Float[Array, " v"] | None = None
 
     def logits(self, hidden: Float[Array, "... d"], dtype: str, rounded_to: str = "float32") -> Float[Array, "... v"]:
-        """They are float32. Training rounds them to `dtype` first, which halves its largest array."""
+        """They are float32, but may pass through memory as `rounded_to`."""
         logits = einsum("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), self.matrix, dtype, rounded_to)
         logits = logits.astype("float32")
         if self.bias is not None:

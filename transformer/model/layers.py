@@ -36,8 +36,7 @@ class Residual(nn.Module):
         if self.config.pre_norm:
             return x + dropout(sublayer(norm(x)), self.config.dropout, noise)
         total = x + dropout(sublayer(x.astype("float32")), self.config.dropout, noise)
-        # Rounding halves the bytes that a norm moves. A pre-norm stream is one long sum, so it stays float32.
-        dtype = product_dtype(self.config)
+        dtype = stream_dtype(self.config, noise)
         return norm(total.astype(dtype)).astype(dtype)
 
 
@@ -102,3 +101,11 @@ def parameter(module: nn.Module, name: str, draw: Callable[..., Array], axes: Ax
 def product_dtype(config: ModelConfig) -> str:
     """The model cannot see the device, so an `auto` that nobody has settled means float32."""
     return "bfloat16" if config.dtype == "bfloat16" else "float32"
+
+
+def stream_dtype(config: ModelConfig, noise: Noise) -> str:
+    """Of the residual stream and the logits. Training rounds them, which halves the bytes that they move.
+
+    Not with `pre_norm`: that stream is one long sum, and GPT-2's logits lie near -100, where bfloat16 steps by 0.5.
+    """
+    return "float32" if config.pre_norm or noise.row_keys is None else product_dtype(config)

@@ -22,7 +22,7 @@ from transformer.kernels.softmax import expectation, logsumexp, pick
 from transformer.model.counts import model_flops
 from transformer.model.dropout import Noise
 from transformer.model.interface import Readout, TrainableModel
-from transformer.model.layers import product_dtype
+from transformer.model.layers import product_dtype, stream_dtype
 from transformer.training.sown import forward, join_names
 from transformer.training.state import State
 
@@ -76,14 +76,14 @@ class Objective:
         noise = Noise(None, step) if settings.rl_samples else Noise.of(self.config.seed, step, batch.rows, passes)
         ours = forward(self.model, {"params": params}, batch, noise)
         theirs = self.teacher and forward(self.teacher, teacher_variables, batch, Noise(None))
-        dtype = product_dtype(self.model.config)
+        dtype, rounded_to = product_dtype(self.model.config), stream_dtype(self.model.config, noise)
 
         def of_chunk(hidden: Array, readout: Readout, targets: tuple) -> Sums:
             labels, weights, teacher_hidden = targets
             extras = {"step": step}
             if theirs:
                 extras["teacher_logits"] = theirs.readout.logits(jax.lax.collapse(teacher_hidden, 0, 2), dtype)
-            logits = readout.logits(jax.lax.collapse(hidden, 0, 2), dtype, rounded_to=dtype)
+            logits = readout.logits(jax.lax.collapse(hidden, 0, 2), dtype, rounded_to)
             return self.token_losses(logits, labels, weights, extras)
 
         targets = batch.labels, batch.weights, theirs and theirs.hidden
