@@ -67,7 +67,9 @@ def train_eole(program: str, ours: RunFolder, seconds: float, folder: Path) -> N
     data, (sources, references) = ours.config().data, zip(*ours.held_out("dev"), strict=True)
     eole = Eole(program, folder, ours.tokenizer(), Corpus(data.train, data).pairs())
     for name, recipe in EOLE_RECIPES.items():
-        trials = {each: eole.train(recipe, TRIAL_STEPS, each, TRIAL_STEPS // REPORTS) for each in PRECISIONS}
+        # A moving average stalls in bfloat16, where its small changes round to nothing.
+        precisions = [each for each in PRECISIONS if each != "bfloat16" or "average_decay" not in recipe.training]
+        trials = {each: eole.train(recipe, TRIAL_STEPS, each, TRIAL_STEPS // REPORTS) for each in precisions}
         seconds_a_step, precision = min((trial.seconds_a_step, each) for each, trial in trials.items())
         steps = round(seconds / seconds_a_step)
         taken = eole.train(recipe, steps, precision, steps // REPORTS).seconds

@@ -3,7 +3,7 @@
     python train.py --config=configs/wmt14_en_de_modern.py --workdir=runs/en_de_modern
 
 Not yet run. This model is thirty times as large as that one, and sees each pair about nine times. So its rate,
-weight decay and dropout are guesses: tune them on newstest2013.
+weight decay, dropout and moving average are guesses: tune them on newstest2013.
 """
 
 from ml_collections import ConfigDict

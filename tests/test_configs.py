@@ -133,6 +133,17 @@ def test_a_modern_recipe_has_the_same_text_and_search_and_no_more_parameters(mod
     assert sizes[0] <= sizes[1]
 
 
+@pytest.mark.parametrize(
+    ("quick", "baseline", "share"),
+    [("multi30k_fast", "multi30k", 0.35), ("europarl_recipes:modern", "europarl_recipes:paper", 0.5)],
+)
+def test_a_quick_recipe_has_a_share_of_the_flops_on_the_same_corpus(cli, quick, baseline, share):
+    ours, theirs = (json.loads(cli("plan", f"--config={name}", "--json").out) for name in (quick, baseline))
+    assert ours["flops"] <= share * theirs["flops"]
+    ours, theirs = resolved(quick).data, resolved(baseline).data
+    assert (ours.train, ours.dev, ours.test) == (theirs.train, theirs.dev, theirs.test)
+
+
 @pytest.mark.parametrize("row", TABLE_3)
 def test_table_3(row):
     *values, millions = TABLE_3[row]

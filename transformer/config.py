@@ -349,7 +349,9 @@ class OptimizerConfig:
     learning_rate: float = setting(
         0.0, "The peak rate, at the warmup's end. It replaces `rate_scale`. 0: unset.", least=0
     )
-    embedding_rate: float = setting(1.0, "Multiplies the rate of the parameters that have a `vocab` axis.", above=0)
+    embedding_rate: float = setting(
+        1.0, "Multiplies the rate, and so the weight decay, of the parameters that have a `vocab` axis.", above=0
+    )
     schedule: str = setting(
         "inverse_sqrt",
         "From the same peak, `linear` falls to zero at `train.steps`, `cosine` to a tenth, and `constant` stays.",

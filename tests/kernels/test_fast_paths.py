@@ -17,7 +17,7 @@ from transformer.kernels import softmax as softmaxes
 from transformer.kernels.candidates import top_k
 from transformer.kernels.gelu import gelu
 from transformer.model.attention import Memory
-from transformer.model.dropout import NO_NOISE
+from transformer.model.dropout import NO_NOISE, Noise
 from transformer.model.interface import variables_of
 from transformer.model.layers import FeedForward
 from transformer.model.likelihood import label_log_probs
@@ -239,8 +239,8 @@ def test_no_bias_lets_a_query_see_a_masked_key():
     np.testing.assert_allclose(heads[0, 0, :2], values[0, 0, [0, 0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("pre_norm", "stream"), [(False, "bfloat16"), (True, "float32")])
-def test_in_bfloat16_what_is_narrow(pre_norm, stream):
+@pytest.mark.parametrize(("pre_norm", "training"), [(False, True), (False, False), (True, True)])
+def test_bfloat16_rounds_the_stream_only_in_training_without_pre_norm(pre_norm, training):
     given = set()
 
     class Watched(FeedForward):
@@ -253,17 +253,32 @@ def test_in_bfloat16_what_is_narrow(pre_norm, stream):
     row = Packed.alone(np.ones((1, 2), int))
 
     def forward(params):
-        return model.apply({"params": params}, row, row, capture_intermediates=True, mutable="intermediates")
+        noise = Noise.of(0, 1, np.arange(1)) if training else NO_NOISE
+        return model.apply({"params": params}, row, row, noise, capture_intermediates=True, mutable="intermediates")
 
     logits, sown = jax.eval_shape(forward, params)
     layer = sown["intermediates"]["encoder_0"]
     inside = layer["self_attention"], layer["feed_forward"]
     cache = jax.eval_shape(lambda: model.apply({"params": params}, row.tokens, 2, 4, method="start_decoding"))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((inside, cache.past, cache.source))} == {"bfloat16"}
-    assert layer["self_residual"]["__call__"][0].dtype == stream
+    assert layer["self_residual"]["__call__"][0].dtype == ("bfloat16" if training and not pre_norm else "float32")
     # A researcher's own layer, loss or analysis gets float32.
     encoded = jax.eval_shape(lambda: model.apply({"params": params}, row, method="encoder_output"))
     assert given == {logits.dtype.name, encoded.dtype.name} == {"float32"}
+
+
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_bfloat16_rounds_the_logits_in_training_without_pre_norm(pre_norm):
+    def rounding_error(logits, labels):
+        return jnp.abs(logits - jax.lax.reduce_precision(logits, 8, 7)).sum(-1)
+
+    model, params = toy.model_and_params(dtype="bfloat16", pre_norm=pre_norm)
+    objective = Objective(Config(), model, {"error": rounding_error}, chunk_tokens=64)
+    rows = Packed.alone(np.full((2, 4), 5))
+    _, terms = jax.jit(lambda params: objective(params, batch_of(rows.tokens)._replace(source=rows, target=rows), 1))(
+        params
+    )
+    assert (terms["error"] > 0) == pre_norm
 
 
 def test_gelu_and_its_derivatives_are_the_exact_ones():

@@ -2,12 +2,14 @@ import importlib.util
 import json
 import math
 import re
+import sys
 
 import jax
 import pytest
 import toy
 
 from transformer.tools import topologies
+from transformer.training.step import Trainer
 
 BASE = "--config=wmt14_en_de_base"
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu: pip install 'jax[tpu]'")
@@ -72,6 +74,13 @@ def test_a_run_fits_only_if_its_search_does(cli, monkeypatch):
     assert re.search("the search does not fit on h100:1 .* Set decode.batch_size", message)
 
 
+def test_the_step_that_must_fit_has_the_longest_rows(cli, monkeypatch):
+    monkeypatch.setattr(topologies, "devices_of", lambda topology: jax.devices()[:1])
+    monkeypatch.setattr(Trainer, "lower", lambda self, shape: sys.exit(str(tuple(shape))))
+    with pytest.raises(SystemExit, match=re.escape("(100, 256, 256)")):
+        cli("plan", BASE, *ONE_LAYER, "--topology=h100:1")
+
+
 ONE_LAYER = ["--config.model.encoder_layers=1", "--config.model.decoder_layers=1"]
 
 
@@ -95,11 +104,11 @@ def test_no_chip_holds_the_whole_batch_and_the_products_are_bfloat16(tmp_path, t
         next(tmp_path.glob(f"*jit_step*{when}_optimizations.txt")).read_text() for when in ("before", "after")
     )
     shapes = {tuple(map(int, sizes.split(","))) for sizes in re.findall(r"\w\[([\d,]+)\]", after)}
-    # 200 rows are filled up to 208. With the flags, they come in two microbatches, each over 8 shards.
-    assert any(shape[:2] == (13, 128) for shape in shapes)
+    # 100 rows are filled up to 112. With the flags, they come in two microbatches, each over 8 shards.
+    assert any(shape[:2] == (7, 256) for shape in shapes)
     large = [shape for shape in shapes if math.prod(shape) > 10**6]
-    for rows in (208, 104):
-        assert not [shape for shape in large if rows * 128 in shape or (rows in shape and 128 in shape)]
+    for rows in (112, 56):
+        assert not [shape for shape in large if rows * 256 in shape or (rows in shape and 256 in shape)]
     types = dict(re.findall(r"%?([\w.-]+) = (\w+)\[", before))
     operands = [name for pair in re.findall(r" dot\(%?([\w.-]+), %?([\w.-]+)\)", before) for name in pair]
     assert operands

@@ -66,12 +66,13 @@ def test_the_optimizer_is_adam_with_clipping_and_decay():
         np.testing.assert_allclose(toy.flat(updates), -rate * (adam + np.array([0, 0.3])), rtol=1e-4)
 
 
-@pytest.mark.parametrize("tie_embeddings", [True, False])
-def test_the_embedding_rate_multiplies_the_updates_of_the_token_tables_alone(tie_embeddings):
+@pytest.mark.parametrize(("tie_embeddings", "muon"), [(True, True), (False, False)])
+def test_the_embedding_rate_multiplies_the_updates_of_the_token_tables_alone(tie_embeddings, muon):
     model, params = toy.model_and_params(tie_embeddings=tie_embeddings, positions="learned")
 
     def update(rate):
-        config = Config().override({"optimizer.embedding_rate": rate, "optimizer.weight_decay": 0.1})
+        config = Config().override({"optimizer.weight_decay": 0.1, "optimizer.muon": muon})
+        config = config.override({"optimizer.embedding_rate": rate})
         chain = make_optimizer(config, abstract_variables(model)).chain
         return flatten_dict(jax.jit(chain.update)(params, chain.init(params), params)[0], sep="/")
 

@@ -73,7 +73,10 @@ def plan(
         devices = topologies.devices_of(topology)
         mesh_shape(config.mesh, len(devices))
         figures |= {"topology": topology} | _estimate(config, figures, CHIPS[chip], len(devices))
-        figures |= _compile(Trainer(config, built, make_mesh(config.mesh, devices), custom), shape, topology)
+        # The few pairs that outgrow a row get steps with longer rows, which need more memory.
+        longest = config.override({"data.row_length": max(config.data.max_length, shape.target_length)})
+        trainer = Trainer(config, built, make_mesh(config.mesh, devices), custom)
+        figures |= _compile(trainer, _step(longest, built)[0], topology)
     return figures
 
 
@@ -131,7 +134,7 @@ def _scoring_seconds(config: Config, chips: int) -> float:
 
 
 def _compile(trainer: Trainer, shape: Shape, topology: str) -> dict[str, Any]:
-    """The step, and the search that scores the dev set while the training state stays on the devices."""
+    """The largest step, and the search that scores the dev set while the training state stays on the devices."""
     step_cure = (
         "Raise train.accumulation or set model.remat for smaller activations, or raise mesh.fsdp for smaller weights."
     )
