@@ -25,7 +25,7 @@ def get_config(recipe: str = "modern") -> ConfigDict:
         config.model.update(positions="rotary", dropout=0.0)
         config.optimizer.update(muon=True, schedule="linear", warmup_steps=100, weight_decay=0.3)
         config.optimizer.update(learning_rate=0.005, embedding_rate=3.0)
-        config.train.steps = 520
+        config.train.steps = 515
         config.decode.average = 1
     else:
         raise UserError(f"there is no recipe called {recipe}. Choose paper or modern.")
