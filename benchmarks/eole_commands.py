@@ -109,6 +109,6 @@ class Eole:
         path.write_text(json.dumps(config))
         arguments = ["env", f"GLIBC_TUNABLES={_OUR_ALLOCATOR}", self._program, command, "-config", str(path)]
         result = subprocess.run(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-        if result.returncode:
+        if result.returncode or "xent: nan" in result.stdout:  # A peer that diverges is no comparison.
             raise SystemExit(result.stdout)
         return result.stdout

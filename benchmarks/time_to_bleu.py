@@ -25,7 +25,8 @@ HERE = Path(__file__).parents[1]
 EOLE_TIME = 5  # Times ours, for its training alone.
 TRIAL_STEPS, REPORTS = 60, 4
 _SMALL = {"layers": 3, "hidden_size": 128, "heads": 4, "transformer_ff": 512}
-_MODERN = {"layer_norm": "rms", "mlp_activation_fn": "gated-silu", "add_qkvbias": False, "add_ffnbias": False}
+# Without RMSNorm, whose weights Eole 0.6.4 leaves uninitialised.
+_MODERN = {"mlp_activation_fn": "gated-silu", "add_qkvbias": False, "add_ffnbias": False}
 _COSINE = {"optim": "adamw", "adam_beta2": 0.98, "weight_decay": 0.1, "decay_method": "cosine", "warmup_steps": 300}
 EOLE_RECIPES = {
     # Its own recipe for WMT17, at the size of `multi30k`, with rotary positions and a moving average.
