@@ -86,10 +86,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a new folder that keeps the runs")
     flags = parser.parse_args()
+    if flags.keep and flags.keep.exists():
+        parser.error(f"{flags.keep} exists, and a run in it would not start from empty caches. Name a new folder.")
     print(processor(), flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         folder, data = (flags.keep or Path(temporary)).resolve(), {"data.dir": flags.data.resolve()}
-        folder.mkdir(parents=True, exist_ok=not flags.keep)
+        folder.mkdir(parents=True, exist_ok=True)
         ours, theirs = [], None
         for seed in range(flags.seeds):
             ours.append(train(HERE, "multi30k_fast", folder / f"seed_{seed}", data | {"seed": seed}))
