@@ -27,21 +27,21 @@ TRIAL_STEPS, REPORTS = 60, 4
 _SMALL = {"layers": 3, "hidden_size": 128, "heads": 4, "transformer_ff": 512}
 # Without RMSNorm, whose weights Eole 0.6.4 leaves uninitialised.
 _MODERN = {"mlp_activation_fn": "gated-silu", "add_qkvbias": False, "add_ffnbias": False}
-_COSINE = {"optim": "adamw", "adam_beta2": 0.98, "weight_decay": 0.1, "decay_method": "cosine", "warmup_steps": 300}
+_COSINE = {"optim": "adamw", "adam_beta2": 0.98, "weight_decay": 0.1, "decay_method": "cosine", "warmup_steps": 600}
 EOLE_RECIPES = {
     # Its own recipe for WMT17, at the size of `multi30k`, with rotary positions and a moving average.
     "noam": Recipe(
         _SMALL,
-        {"optim": "adamw", "adam_beta2": 0.998, "decay_method": "noam", "warmup_steps": 400, "learning_rate": 1.0}
+        {"optim": "adamw", "adam_beta2": 0.98, "decay_method": "noam", "warmup_steps": 1000, "learning_rate": 1.0}
         | {"average_decay": 0.005, "batch_size": 2500, "dropout": [0.1]},
     ),
     "cosine": Recipe(
         _SMALL | _MODERN | {"transformer_ff": 384},
-        _COSINE | {"learning_rate": 0.005, "batch_size": 2500, "dropout": [0.15]},
+        _COSINE | {"learning_rate": 0.003, "batch_size": 2500, "dropout": [0.1]},
     ),
     "wide": Recipe(
         _SMALL | _MODERN | {"layers": 2, "hidden_size": 256},
-        _COSINE | {"learning_rate": 0.003, "batch_size": 2500, "dropout": [0.2]},
+        _COSINE | {"learning_rate": 0.002, "batch_size": 2500, "dropout": [0.1]},
     ),
 }
 
