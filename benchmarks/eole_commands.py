@@ -22,6 +22,7 @@ _MODEL = {
     "share_embeddings": True,
     "share_decoder_embeddings": True,
     "add_qkvbias": True,
+    "add_final_linear_bias": True,  # Left unsaid, its encoder trains without this bias and translates with garbage.
     "add_ffnbias": True,
 }
 _TRAINING = {

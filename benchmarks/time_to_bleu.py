@@ -26,7 +26,12 @@ EOLE_TIME = 5  # Times ours, for its training alone.
 TRIAL_STEPS, REPORTS = 60, 4
 _SMALL = {"layers": 3, "hidden_size": 128, "heads": 4, "transformer_ff": 512}
 # Without RMSNorm, whose weights Eole 0.6.4 leaves uninitialised.
-_MODERN = {"mlp_activation_fn": "gated-silu", "add_qkvbias": False, "add_ffnbias": False}
+_MODERN = {
+    "mlp_activation_fn": "gated-silu",
+    "add_qkvbias": False,
+    "add_final_linear_bias": False,
+    "add_ffnbias": False,
+}
 _COSINE = {"optim": "adamw", "adam_beta2": 0.98, "weight_decay": 0.1, "decay_method": "cosine", "warmup_steps": 600}
 EOLE_RECIPES = {
     # Its own recipe for WMT17, at the size of `multi30k`, with rotary positions and a moving average.
@@ -41,7 +46,7 @@ EOLE_RECIPES = {
     ),
     "wide": Recipe(
         _SMALL | _MODERN | {"layers": 2, "hidden_size": 256},
-        _COSINE | {"learning_rate": 0.002, "batch_size": 2500, "dropout": [0.1]},
+        _COSINE | {"learning_rate": 0.003, "batch_size": 2500, "dropout": [0.1]},
     ),
 }
 
