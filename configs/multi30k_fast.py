@@ -3,7 +3,7 @@
     python train.py --config=configs/multi30k_fast.py --workdir=runs/multi30k_fast
 
 docs/results.md gives the time and the score to expect. configs/multi30k.py is closer to the paper's architecture.
-It suits short sentences: for another corpus, raise `data.max_length` and set `data.row_length` to 0.
+This recipe suits short sentences: for another corpus, raise `data.max_length` and set `data.row_length` to 0.
 
 Files that `data.dir` lacks are downloaded. The corpus (Elliott et al. 2016 and 2017) is for
 non-commercial research and education.
